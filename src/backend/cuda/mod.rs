@@ -1,0 +1,5 @@
+//! The CUDA back end.
+
+mod address;
+
+pub(crate) use address::Address;

@@ -1,0 +1,1 @@
+//! Cast and clip on your own cudarc buffers and streams.

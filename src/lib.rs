@@ -1,0 +1,28 @@
+//! Correctly rounded elementwise kernels.
+#![cfg_attr(not(feature = "std"), no_std)]
+
+mod backend;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod dtype;
+mod error;
+#[cfg(feature = "std")]
+mod layout;
+#[cfg(feature = "std")]
+mod plan;
+#[cfg(feature = "std")]
+mod program;
+mod scalar;
+
+pub use dtype::{DType, Element, F4E2M1, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, I4, U4};
+pub use error::{Error, Excerpt, Result};
+pub use half::{bf16, f16};
+#[cfg(feature = "std")]
+pub use layout::{Dim, INFER, Order, TensorSpec};
+#[cfg(feature = "std")]
+pub use plan::Plan;
+pub use scalar::{Mode, Number, Overflow, Round, cast, cast_with, clip};
+
+#[cfg(feature = "cuda")]
+pub use cudarc;
+pub use {bytemuck, half, num_traits};

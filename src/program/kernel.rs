@@ -1,0 +1,113 @@
+//! What a back end runs: a program lowered to a few primitives on a few types.
+
+use super::op::Primitive;
+use crate::dtype::DType;
+use crate::error::List;
+use crate::scalar::{Conversion, Rounding};
+use smallvec::{SmallVec, smallvec};
+use std::{fmt, sync::Arc};
+
+/// The index of an earlier node.
+pub(crate) type NodeId = u32;
+pub(crate) type Args = SmallVec<[NodeId; 4]>;
+
+/// A function of one element from each input. It holds no size, stride or scalar value, so it is a cache key.
+///
+/// The first nodes are `Step::Input` 0, 1 and so on. Every node is used, and follows its arguments.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    pub nodes: SmallVec<[Node; 4]>,
+    /// Any node may be an output, and may be so more than once.
+    pub outputs: Args,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Node {
+    pub dtype: DType,
+    pub step: Step,
+    pub args: Args,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Step {
+    /// An element of this input, made canonical: unused bits cleared, and a `bool` 0 or 1.
+    Input(usize),
+    /// The canonical bit pattern at this index of the job's scalars. One that bounds a clip is never NaN.
+    Scalar(usize),
+    /// A bit pattern that belongs to an operation's definition.
+    Constant(u64),
+    /// The `u64` address on this one of the plan's position tracks.
+    Position(usize),
+    /// `scalar::noise(seed, offset + position)` as a `u16`. Of its three `u64` arguments, the first two are the same
+    /// for all elements and the third is a `Position`.
+    Noise,
+    /// A cast that is not a copy, by a simplified conversion. A stochastic one takes `Noise` as its second argument.
+    Cast(Conversion),
+    /// The same bits as another type of that width.
+    Reinterpret,
+    Op(Primitive),
+    /// A user's CUDA expression of the arguments `x0`, `x1` and so on.
+    Custom(Arc<str>),
+}
+
+impl Kernel {
+    pub fn copy(dtype: DType) -> Self {
+        Self { nodes: smallvec![Node { dtype, step: Step::Input(0), args: Args::new() }], outputs: smallvec![0] }
+    }
+
+    /// A simplified conversion. If it is stochastic, it takes the seed and the offset as scalars, and one position.
+    pub fn cast(from: DType, to: DType, conversion: Conversion) -> Self {
+        let mut kernel = Self::copy(from);
+        if conversion.rounding == Rounding::Stochastic {
+            let args =
+                [Step::Scalar(0), Step::Scalar(1), Step::Position(0)].map(|step| kernel.push(DType::U64, step, &[]));
+            let noise = kernel.push(DType::U16, Step::Noise, &args);
+            kernel.outputs[0] = kernel.push(to, Step::Cast(conversion), &[0, noise]);
+        } else if !conversion.is_copy(from, to) {
+            kernel.outputs[0] = kernel.push(to, Step::Cast(conversion), &[0]);
+        }
+        kernel
+    }
+
+    /// Takes the two bounds as scalars.
+    pub fn clip(dtype: DType) -> Self {
+        let mut kernel = Self::copy(dtype);
+        let [min, max] = [0, 1].map(|index| kernel.push(dtype, Step::Scalar(index), &[]));
+        kernel.outputs[0] = kernel.push(dtype, Step::Op(Primitive::Clip), &[0, min, max]);
+        kernel
+    }
+
+    pub fn push(&mut self, dtype: DType, step: Step, args: &[NodeId]) -> NodeId {
+        self.nodes.push(Node { dtype, step, args: Args::from_slice(args) });
+        self.nodes.len() as NodeId - 1
+    }
+
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    pub fn input_dtypes(&self) -> impl Iterator<Item = DType> + Clone {
+        self.nodes.iter().take_while(|node| matches!(node.step, Step::Input(_))).map(|node| node.dtype)
+    }
+
+    pub fn output_dtypes(&self) -> impl Iterator<Item = DType> + Clone {
+        self.outputs.iter().map(|&id| self.node(id).dtype)
+    }
+}
+
+/// A short name for messages, such as `the kernel (f32) -> (bf16) [mul, cast]`.
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let steps = self.nodes.iter().filter_map(|node| match node.step {
+            Step::Cast(_) => Some("cast"),
+            Step::Reinterpret => Some("reinterpret"),
+            Step::Op(op) => Some(op.name()),
+            Step::Custom(_) => Some("custom"),
+            _ => None,
+        });
+        let more = if steps.clone().count() > SHOWN { ", …" } else { "" };
+        let (inputs, outputs) = (List(self.input_dtypes()), List(self.output_dtypes()));
+        write!(f, "the kernel ({inputs}) -> ({outputs}) [{}{more}]", List(steps.take(SHOWN)))
+    }
+}

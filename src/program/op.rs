@@ -1,0 +1,167 @@
+//! The table of operations. A back end implements the primitives; the rest are defined in `composite`.
+
+use crate::dtype::DType;
+
+/// The types that an operation takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Domain {
+    /// Every type, as it is stored.
+    Stored,
+    /// Every type. A back end sees `i32`, `u32`, `i64`, `u64`, `f32` and `f64`.
+    Ordered,
+    /// Integers, and floats of 16 bits or more. A back end sees the same six.
+    Arithmetic,
+    /// Floats of 16 bits or more. A back end sees `f32` and `f64`.
+    Float,
+    /// A back end sees the four integers of 32 and 64 bits.
+    Integer,
+    /// Integers and `bool`. A back end sees those four integers and `bool`.
+    Bits,
+}
+
+impl Domain {
+    pub fn contains(self, dtype: DType) -> bool {
+        let is_float = dtype.is_float() && dtype.bits() >= 16;
+        match self {
+            Self::Stored | Self::Ordered => true,
+            Self::Arithmetic => is_float || dtype.is_integer(),
+            Self::Float => is_float,
+            Self::Integer => dtype.is_integer(),
+            Self::Bits => !dtype.is_float(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Signature {
+    pub name: &'static str,
+    pub arity: usize,
+    pub domain: Domain,
+    /// The result is `bool`, and not of the operands' type.
+    pub is_predicate: bool,
+}
+
+macro_rules! operations {
+    ($(#[$doc:meta])* $kind:ident { $($(#[$op_doc:meta])* $op:ident $name:literal $arity:literal $domain:ident $(-> $bool:ident)?,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum $kind {
+            $($(#[$op_doc])* $op,)*
+        }
+
+        impl $kind {
+            #[cfg_attr(not(feature = "serde"), allow(dead_code))]
+            pub const ALL: &[Self] = &[$(Self::$op),*];
+
+            pub const fn signature(self) -> Signature {
+                match self {
+                    $(Self::$op => Signature {
+                        name: $name,
+                        arity: $arity,
+                        domain: Domain::$domain,
+                        is_predicate: !stringify!($($bool)?).is_empty(),
+                    },)*
+                }
+            }
+        }
+
+        impl From<$kind> for Op {
+            fn from(op: $kind) -> Self {
+                Self::$kind(op)
+            }
+        }
+    };
+}
+
+operations! {
+    /// Integers wrap. Float arithmetic up to `Sqrt` is correctly rounded and never contracted.
+    Primitive {
+        /// `(x, min, max)`, as `scalar::clip_bits`.
+        Clip "clip" 3 Stored,
+        /// `(condition, if_true, if_false)`. The condition is `bool`.
+        Select "select" 3 Stored,
+        Add "add" 2 Arithmetic,
+        Sub "sub" 2 Arithmetic,
+        Mul "mul" 2 Arithmetic,
+        /// An integer quotient truncates, and is 0 for a divisor of 0.
+        Div "div" 2 Arithmetic,
+        /// Has the dividend's sign, as `fmod`. An integer remainder is 0 for a divisor of 0.
+        Rem "rem" 2 Arithmetic,
+        /// `a × b + c` with one rounding.
+        MulAdd "mul_add" 3 Arithmetic,
+        Neg "neg" 1 Arithmetic,
+        Abs "abs" 1 Arithmetic,
+        /// NaN if either side is; −0 is below +0.
+        Minimum "minimum" 2 Arithmetic,
+        Maximum "maximum" 2 Arithmetic,
+        Floor "floor" 1 Float,
+        Ceil "ceil" 1 Float,
+        /// Ties go to even.
+        Round "round" 1 Float,
+        Trunc "trunc" 1 Float,
+        Sqrt "sqrt" 1 Float,
+        Exp "exp" 1 Float,
+        Log "log" 1 Float,
+        /// With C's special cases.
+        Pow "pow" 2 Float,
+        Sin "sin" 1 Float,
+        Cos "cos" 1 Float,
+        Tanh "tanh" 1 Float,
+        Erf "erf" 1 Float,
+        /// `1 − erf(x)`, accurate where that is tiny.
+        Erfc "erfc" 1 Float,
+        Eq "eq" 2 Ordered -> bool,
+        Ne "ne" 2 Ordered -> bool,
+        Lt "lt" 2 Ordered -> bool,
+        Le "le" 2 Ordered -> bool,
+        And "and" 2 Bits,
+        Or "or" 2 Bits,
+        Xor "xor" 2 Bits,
+        /// Logical for `bool`.
+        Not "not" 1 Bits,
+        /// The count is taken modulo the width.
+        Shl "shl" 2 Integer,
+        /// Arithmetic for a signed type. The count is taken modulo the width.
+        Shr "shr" 2 Integer,
+    }
+}
+
+operations! {
+    Composite {
+        Sign "sign" 1 Arithmetic,
+        Relu "relu" 1 Arithmetic,
+        Recip "recip" 1 Float,
+        Rsqrt "rsqrt" 1 Float,
+        Sigmoid "sigmoid" 1 Float,
+        Silu "silu" 1 Float,
+        Gelu "gelu" 1 Float,
+        GeluTanh "gelu_tanh" 1 Float,
+        Gt "gt" 2 Ordered -> bool,
+        Ge "ge" 2 Ordered -> bool,
+        IsNan "is_nan" 1 Ordered -> bool,
+        IsFinite "is_finite" 1 Ordered -> bool,
+        NanToNum "nan_to_num" 4 Stored,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Primitive(Primitive),
+    Composite(Composite),
+}
+
+impl Op {
+    pub fn signature(self) -> Signature {
+        match self {
+            Self::Primitive(op) => op.signature(),
+            Self::Composite(op) => op.signature(),
+        }
+    }
+}
+
+impl Primitive {
+    /// Device code calls its function for this primitive `op_` and then this name.
+    pub const fn name(self) -> &'static str {
+        self.signature().name
+    }
+}
