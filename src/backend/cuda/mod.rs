@@ -1,5 +1,9 @@
 //! The CUDA back end.
 
 mod address;
+mod caster;
+mod route;
 
 pub(crate) use address::Address;
+pub use caster::CASTER_HEADER;
+pub use route::{Route, route};

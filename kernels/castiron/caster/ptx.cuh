@@ -1,0 +1,225 @@
+// All NVIDIA-only code: thin wrappers of PTX instructions, on bit patterns. Inline PTX, unlike C++ arithmetic, is
+// beyond the reach of --fmad, --ftz and --use_fast_math.
+
+// CASTIRON_ISA is the newest architecture whose conversions both the GPU and the compiler have, or 0 for portable code.
+// Toolchains that imitate CUDA also define __CUDA_ARCH__, so the guard asks for NVIDIA's own compilers.
+#if defined(CASTIRON_PORTABLE) || !(defined(__NVCC__) || defined(__CUDACC_RTC__)) || !defined(__CUDA_ARCH__) || \
+    defined(__HIP__) || defined(__ILUVATAR__) || defined(__MACACC__) || defined(__MUSACC__)
+#define CASTIRON_ISA 0
+#elif __CUDA_ARCH__ >= 1000 && (defined(__CUDA_ARCH_FAMILY_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
+                                defined(__CUDA_ARCH_FEAT_SM101_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL))
+#define CASTIRON_ISA 100
+#elif __CUDA_ARCH__ >= 900
+#define CASTIRON_ISA 90
+#elif __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#define CASTIRON_ISA 89
+#elif __CUDA_ARCH__ >= 800
+#define CASTIRON_ISA 80
+#elif __CUDA_ARCH__ >= 750
+#define CASTIRON_ISA 75
+#else
+#define CASTIRON_ISA 0
+#endif
+
+// Portable code names these functions only in discarded branches, and an inline function would have to be defined.
+#if CASTIRON_ISA
+#define CASTIRON_PTX_FN CASTIRON_FN
+#else
+#define CASTIRON_PTX_FN CASTIRON_HOST_DEVICE
+#endif
+
+namespace castiron::detail::ptx {
+
+// What holds one element in a register.
+template <class T>
+using Register = Select<sizeof(T) == 8, u64, u32>;
+
+// One `cvt` between 16-, 32- and 64-bit floats and 32- and 64-bit integers.
+template <class Dst, Round R, class Src> CASTIRON_PTX_FN Register<Dst> cvt(Register<Src> x);
+// Two f32 to f16x2 or bf16x2, nearest-even or toward zero.
+template <class Dst, Round R, bool Saturate> CASTIRON_PTX_FN u32 narrow_two(u32 low, u32 high);
+// Four f32, or two f16x2, to a byte each of a small float: nearest-even, saturating.
+template <class Dst> CASTIRON_PTX_FN u32 narrow_four(u32 a, u32 b, u32 c, u32 d);
+template <class Dst> CASTIRON_PTX_FN u32 narrow_four_halves(u32 low, u32 high);
+// Two bytes of a small float to f16x2.
+template <class Src> CASTIRON_PTX_FN u32 widen_two(u16 pair);
+// Two i32, saturated to 16 bits each, or to 8 bits each below the low half of `above`.
+template <class Dst> CASTIRON_PTX_FN u32 pack_saturated(u32 low, u32 high, u32 above);
+// a < b. For f16x2 and bf16x2, all ones in each half where it holds.
+template <class T> CASTIRON_PTX_FN u32 less(Register<T> a, Register<T> b);
+// f32 arithmetic, nearest-even, with subnormals. Of a number and NaN, min and max give the number.
+enum class Op { Abs, Min, Max, Mul, Fma };
+template <Op O> CASTIRON_PTX_FN u32 f32_op(u32 a, u32 b = 0, u32 c = 0);
+// Result byte i is byte (selector nibble i) & 7 of high:low, or that byte's top bit eight times if the nibble has 8 set.
+CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector);
+
+#if CASTIRON_ISA
+
+// `.satfinite` came to the 16-bit floats in PTX 8.1.
+constexpr bool narrow_two_saturates = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201;
+
+// Each form is named by its types, whether it rounds to an integer, its PTX suffix and its operands' constraints.
+#define CASTIRON_CVT(To, From, integral, types, out, in)                                                      \
+    if constexpr (is_same<Dst, To> && is_same<Src, From>) {                                                   \
+        if constexpr (R == Round::NearestEven) asm("cvt.rn" integral types " %0, %1;" : out(y) : in(source)); \
+        if constexpr (R == Round::TowardZero) asm("cvt.rz" integral types " %0, %1;" : out(y) : in(source));  \
+        if constexpr (R == Round::Down) asm("cvt.rm" integral types " %0, %1;" : out(y) : in(source));        \
+        if constexpr (R == Round::Up) asm("cvt.rp" integral types " %0, %1;" : out(y) : in(source));          \
+    }
+#define CASTIRON_CVT_INTEGER(Int, type, out, in)      \
+    CASTIRON_CVT(Int, f32, "i", type ".f32", out, "r") \
+    CASTIRON_CVT(Int, f64, "i", type ".f64", out, "l") \
+    CASTIRON_CVT(f16, Int, "", ".f16" type, "=h", in)  \
+    CASTIRON_CVT(bf16, Int, "", ".bf16" type, "=h", in) \
+    CASTIRON_CVT(f32, Int, "", ".f32" type, "=r", in)  \
+    CASTIRON_CVT(f64, Int, "", ".f64" type, "=l", in)
+
+template <class Dst, Round R, class Src>
+CASTIRON_FN Register<Dst> cvt(Register<Src> x) {
+    const Bits<Src> source = Bits<Src>(x);
+    Bits<Dst> y;
+    CASTIRON_CVT_INTEGER(i32, ".s32", "=r", "r")
+    CASTIRON_CVT_INTEGER(u32, ".u32", "=r", "r")
+    CASTIRON_CVT_INTEGER(i64, ".s64", "=l", "l")
+    CASTIRON_CVT_INTEGER(u64, ".u64", "=l", "l")
+    CASTIRON_CVT(f32, f64, "", ".f32.f64", "=r", "l")
+    CASTIRON_CVT(f16, f64, "", ".f16.f64", "=h", "l")
+    CASTIRON_CVT(f16, f32, "", ".f16.f32", "=h", "r")
+    CASTIRON_CVT(f16, bf16, "", ".f16.bf16", "=h", "h")
+    CASTIRON_CVT(bf16, f64, "", ".bf16.f64", "=h", "l")
+    CASTIRON_CVT(bf16, f32, "", ".bf16.f32", "=h", "r")
+    CASTIRON_CVT(bf16, f16, "", ".bf16.f16", "=h", "h")
+    if constexpr (is_same<Dst, f32> && is_same<Src, f16>) asm("cvt.f32.f16 %0, %1;" : "=r"(y) : "h"(source));
+    if constexpr (is_same<Dst, f64> && is_same<Src, f16>) asm("cvt.f64.f16 %0, %1;" : "=l"(y) : "h"(source));
+    if constexpr (is_same<Dst, f64> && is_same<Src, f32>) asm("cvt.f64.f32 %0, %1;" : "=l"(y) : "r"(source));
+    // From f64, or to 64 bits, NaN gives 1 << (bits - 1) and not 0.
+    if constexpr (!is_float<Dst> && (sizeof(Src) == 8 || sizeof(Dst) == 8)) y = is_nan(from_bits<Src>(x)) ? 0 : y;
+    return y;
+}
+
+#define CASTIRON_NARROW_TWO(To, round, saturate, form) \
+    if constexpr (is_same<Dst, To> && R == Round::round && Saturate == saturate) \
+        asm("cvt" form ".f32 %0, %2, %1;" : "=r"(y) : "r"(low), "r"(high));
+
+template <class Dst, Round R, bool Saturate>
+CASTIRON_FN u32 narrow_two(u32 low, u32 high) {
+    u32 y;
+    CASTIRON_NARROW_TWO(f16, NearestEven, false, ".rn.f16x2")
+    CASTIRON_NARROW_TWO(f16, NearestEven, true, ".rn.satfinite.f16x2")
+    CASTIRON_NARROW_TWO(f16, TowardZero, false, ".rz.f16x2")
+    CASTIRON_NARROW_TWO(f16, TowardZero, true, ".rz.satfinite.f16x2")
+    CASTIRON_NARROW_TWO(bf16, NearestEven, false, ".rn.bf16x2")
+    CASTIRON_NARROW_TWO(bf16, NearestEven, true, ".rn.satfinite.bf16x2")
+    CASTIRON_NARROW_TWO(bf16, TowardZero, false, ".rz.bf16x2")
+    CASTIRON_NARROW_TWO(bf16, TowardZero, true, ".rz.satfinite.bf16x2")
+    return y;
+}
+
+#define CASTIRON_NARROW_FOUR(form, first, second)                                                     \
+    "{ .reg .b16 l, h; cvt.rn.satfinite" form " l, " first "; cvt.rn.satfinite" form " h, " second ";" \
+    " mov.b32 %0, {l, h}; }"
+#define CASTIRON_NARROW_FOUR_F32(To, form) \
+    if constexpr (is_same<Dst, To>)        \
+        asm(CASTIRON_NARROW_FOUR(form ".f32", "%2, %1", "%4, %3") : "=r"(y) : "r"(a), "r"(b), "r"(c), "r"(d));
+
+template <class Dst>
+CASTIRON_FN u32 narrow_four(u32 a, u32 b, u32 c, u32 d) {
+    u32 y;
+    CASTIRON_NARROW_FOUR_F32(f8e4m3, ".e4m3x2")
+    CASTIRON_NARROW_FOUR_F32(f8e5m2, ".e5m2x2")
+    CASTIRON_NARROW_FOUR_F32(f6e2m3, ".e2m3x2")
+    CASTIRON_NARROW_FOUR_F32(f6e3m2, ".e3m2x2")
+    if constexpr (is_same<Dst, f4e2m1>) {
+        asm("{ .reg .b8 l, h; cvt.rn.satfinite.e2m1x2.f32 l, %2, %1; cvt.rn.satfinite.e2m1x2.f32 h, %4, %3;"
+            " mov.b32 %0, {l, l, h, h}; }"
+            : "=r"(y)
+            : "r"(a), "r"(b), "r"(c), "r"(d));
+        y = (y & 0x00ff00ff) | (y >> 4 & 0xff00ff00);
+    }
+    return y;
+}
+
+template <class Dst>
+CASTIRON_FN u32 narrow_four_halves(u32 low, u32 high) {
+    u32 y;
+    if constexpr (is_same<Dst, f8e4m3>)
+        asm(CASTIRON_NARROW_FOUR(".e4m3x2.f16x2", "%1", "%2") : "=r"(y) : "r"(low), "r"(high));
+    if constexpr (is_same<Dst, f8e5m2>)
+        asm(CASTIRON_NARROW_FOUR(".e5m2x2.f16x2", "%1", "%2") : "=r"(y) : "r"(low), "r"(high));
+    return y;
+}
+
+#undef CASTIRON_CVT
+#undef CASTIRON_CVT_INTEGER
+#undef CASTIRON_NARROW_TWO
+#undef CASTIRON_NARROW_FOUR
+#undef CASTIRON_NARROW_FOUR_F32
+
+template <class Src>
+CASTIRON_FN u32 widen_two(u16 pair) {
+    u32 y;
+    if constexpr (is_same<Src, f8e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(y) : "h"(pair));
+    if constexpr (is_same<Src, f8e5m2>) asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(y) : "h"(pair));
+    if constexpr (is_same<Src, f6e2m3>) asm("cvt.rn.f16x2.e2m3x2 %0, %1;" : "=r"(y) : "h"(pair));
+    if constexpr (is_same<Src, f6e3m2>) asm("cvt.rn.f16x2.e3m2x2 %0, %1;" : "=r"(y) : "h"(pair));
+    return y;
+}
+
+template <class Dst>
+CASTIRON_FN u32 pack_saturated(u32 low, u32 high, [[maybe_unused]] u32 above) {
+    u32 y;
+    if constexpr (is_same<Dst, i16>) asm("cvt.pack.sat.s16.s32 %0, %2, %1;" : "=r"(y) : "r"(low), "r"(high));
+    if constexpr (is_same<Dst, u16>) asm("cvt.pack.sat.u16.s32 %0, %2, %1;" : "=r"(y) : "r"(low), "r"(high));
+    if constexpr (is_same<Dst, i8>)
+        asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %3;" : "=r"(y) : "r"(low), "r"(high), "r"(above));
+    if constexpr (is_same<Dst, u8>)
+        asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %3;" : "=r"(y) : "r"(low), "r"(high), "r"(above));
+    return y;
+}
+
+template <class T>
+CASTIRON_FN u32 less(Register<T> a, Register<T> b) {
+    u32 y;
+    if constexpr (is_same<T, f16>) asm("set.lt.u32.f16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+    if constexpr (is_same<T, bf16>) asm("set.lt.u32.bf16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+    if constexpr (is_same<T, f32>)
+        asm("{ .reg .pred p; setp.lt.f32 p, %1, %2; selp.b32 %0, 1, 0, p; }" : "=r"(y) : "r"(a), "r"(b));
+    if constexpr (is_same<T, f64>)
+        asm("{ .reg .pred p; setp.lt.f64 p, %1, %2; selp.b32 %0, 1, 0, p; }" : "=r"(y) : "l"(a), "l"(b));
+    return y;
+}
+
+template <Op O>
+CASTIRON_FN u32 f32_op(u32 a, [[maybe_unused]] u32 b, [[maybe_unused]] u32 c) {
+    u32 y;
+    if constexpr (O == Op::Abs) asm("abs.f32 %0, %1;" : "=r"(y) : "r"(a));
+    if constexpr (O == Op::Min) asm("min.f32 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+    if constexpr (O == Op::Max) asm("max.f32 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+    if constexpr (O == Op::Mul) asm("mul.rn.f32 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+    if constexpr (O == Op::Fma) asm("fma.rn.f32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+    return y;
+}
+
+CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
+    u32 y;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(y) : "r"(low), "r"(high), "r"(selector));
+    return y;
+}
+
+#else  // Portable code calls only this one.
+
+constexpr bool narrow_two_saturates = false;
+
+CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
+    u32 y = 0;
+    CASTIRON_UNROLL
+    for (int i = 0; i < 4; ++i, selector >>= 4) {
+        const u32 byte = (selector & 4 ? high : low) >> 8 * (selector & 3) & 0xff;
+        y |= (selector & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+    }
+    return y;
+}
+
+#endif
+
+}  // namespace castiron::detail::ptx

@@ -1,0 +1,184 @@
+// Route::ThroughF32 and Route::Wide: into f32 without losing what the one rounding needs, and out of it.
+
+namespace castiron::detail {
+
+constexpr u32 f32_sign = 0x80000000, f32_infinity = 0x7f800000, f32_least_normal = 0x00800000;
+
+CASTIRON_FN constexpr u32 f32_power_of_two(int exponent) { return u32(exponent + 127) << 23; }
+
+// What turns the code of a normal number, moved up to the place of f32's fields, into its f32 bits.
+CASTIRON_FN constexpr u32 f32_rebias(Format f) { return u32(127 - f.bias) << 23; }
+
+// In place of a Vec of noise.
+struct NoNoise {
+    CASTIRON_FN int lane(int) const { return no_noise; }
+};
+
+// The general way, an element at a time.
+template <class Dst, Round R, bool Saturate, class Src, int N, class Noise = NoNoise>
+CASTIRON_FN Vec<Dst, N> recode_each(Vec<Src, N> v, Noise noise = {}) {
+    constexpr Format from = format<Src>(), to = format<Dst>();
+    Unpacked<Dst, N> lanes;
+    CASTIRON_UNROLL
+    for (int i = 0; i < N; ++i) {
+        const Rounding rounding{R, int(noise.lane(i))};
+        lanes.set_lane(i, Register<Dst>(recode(v.lane(i), from, to, rounding, Saturate)));
+    }
+    return pack<Dst>(lanes);
+}
+
+template <class Src>
+CASTIRON_FN u32 widen_small_float(u32 code) {
+    constexpr Format from = format<Src>();
+    u32 bits;
+    if constexpr (from.kind == Kind::Scale) {
+        bits = greater(code << 23, f32_least_normal / 2);
+    } else {
+        // With its fields in f32's places the value is only off by the bias, subnormals included.
+        constexpr int exponent_bits = from.bits - 1 - from.mantissa;
+        constexpr u32 fields = f32_sign | u32(from.sign() - 1) << (23 - from.mantissa);
+        const u32 moved = u32(i32(code << (32 - from.bits)) >> (8 - exponent_bits)) & fields;
+        bits = ptx::f32_op<ptx::Op::Mul>(moved, f32_power_of_two(127 - from.bias));
+    }
+    return from.is_nan(code) ? ~f32_sign : bits;
+}
+
+// Exact.
+template <class Src, int N>
+CASTIRON_FN Vec<f32, N> widen(Vec<Src, N> v) {
+    constexpr Round nearest = Round::NearestEven;
+    if constexpr (is_same<Src, f32>) {
+        return v;
+    } else if constexpr (is_same<Src, bf16>) {
+        return widen_bf16(v);
+    } else if constexpr (is_same<Src, f4e2m1>) {
+        return widen_bf16(look_up<bf16, nearest, false>(v));
+    } else if constexpr (is_direct(dtype_of<Src>, DType::f32, nearest, CASTIRON_ISA)) {
+        return direct<f32, nearest, false>(v);
+    } else if constexpr (is_direct(dtype_of<Src>, DType::f16, nearest, CASTIRON_ISA)) {
+        return widen(widen_packed(v));
+    } else if constexpr (!is_float<Src>) {
+        const Vec<i32, N> integers = cast_integer<i32, false>(v);
+        Vec<f32, N> result;
+        CASTIRON_UNROLL
+        for (int i = 0; i < N; ++i) result.set(i, f32(integers.get(i)));
+        return result;
+    } else if constexpr (CASTIRON_ISA || is_same<Src, f8e8m0>) {
+        Vec<f32, N> result;
+        CASTIRON_UNROLL
+        for (int i = 0; i < N; ++i) result.words[i] = widen_small_float<Src>(v.lane(i));
+        return result;
+    } else {
+        return recode_each<f32, nearest, false>(v);
+    }
+}
+
+// Of the two f32 around each value, the odd one. Rounding that again, to at least two bits fewer, gives what rounding
+// the value itself would.
+template <class Dst, class Src, int N>
+CASTIRON_FN Vec<f32, N> round_to_odd(Vec<Src, N> v) {
+    Vec<f32, N> result;
+    CASTIRON_UNROLL
+    for (int i = 0; i < N; ++i) {
+        if constexpr (!is_float<Src> && format<Dst>().max_exponent() < 24) {
+            // An integer that f32 cannot hold overflows the target anyway.
+            result.words[i] = ptx::cvt<f32, Round::NearestEven, Src>(v.lane(i));
+        } else {
+            const u32 below = ptx::cvt<f32, Round::Down, Src>(v.lane(i));
+            const u32 above = ptx::cvt<f32, Round::Up, Src>(v.lane(i));
+            result.words[i] = below & 1 ? below : above;
+        }
+    }
+    return result;
+}
+
+// f32 to a float of at most 16 bits, in any mode, in 32-bit integer arithmetic.
+template <class Dst, bool Saturate>
+CASTIRON_FN u32 round_f32(u32 bits, Rounding rounding) {
+    constexpr Format to = format<Dst>();
+    constexpr int dropped = 23 - to.mantissa;
+    // Below the 16 bits of fraction that noise is added to there must be room for a sticky bit.
+    constexpr int point = to.bias == 127 ? dropped : greater(dropped, 17);
+    constexpr u32 overflowing = (u32(to.largest() + 1) << dropped) + f32_rebias(to);
+    const bool negative = to.is_signed() && (bits & f32_sign);
+    const u32 magnitude = bits & ~f32_sign;
+
+    u32 fixed = (lesser(magnitude, overflowing) - f32_rebias(to)) << (point - dropped);  // the code, with a fraction
+    if constexpr (to.kind == Kind::Scale) {
+        // Code 0 is an f32 subnormal, and all below it is code 0 too.
+        if (magnitude < f32_least_normal) fixed = 2 * greater(magnitude, f32_least_normal / 2) - f32_least_normal;
+    } else if constexpr (to.bias != 127) {
+        const int below_normal = 128 - to.bias - int(magnitude >> 23);
+        const u32 hidden = magnitude ? f32_least_normal : 0;  // Wrong for f32 subnormals, which are all sticky bit.
+        const u32 significand = ((magnitude & (f32_least_normal - 1)) | hidden) << (point - dropped);
+        const int shift = lesser(below_normal, 31) & 31;
+        if (below_normal > 0) fixed = significand >> shift | (significand >> shift << shift != significand);
+    }
+    const bool odd = to.kind == Kind::Scale || (fixed >> point & 1);
+    const u32 code = (fixed + rounding.increment(point, negative, odd)) >> point;
+    const bool stops_at_largest = Saturate || (rounding.truncates(negative) && magnitude != f32_infinity);
+    return magnitude > f32_infinity ? u32(to.nan()) : finish_float(to, code, negative, stops_at_largest);
+}
+
+template <class Dst, Round R, bool Saturate, int N, class Noise = NoNoise>
+CASTIRON_FN Vec<Dst, N> round_each_f32(Vec<f32, N> v, Noise noise = {}) {
+    Vec<u32, N> lanes;
+    CASTIRON_UNROLL
+    for (int i = 0; i < N; ++i) {
+        lanes.words[i] = round_f32<Dst, Saturate>(v.words[i], {R, int(noise.lane(i))});
+    }
+    return pack<Dst>(lanes);
+}
+
+// f32 to a signed float of at most 8 bits, nearest-even. Adding a number whose last place is the target's last place
+// makes the float unit do the rounding; signs are then put on four at a time.
+template <class Dst, bool Saturate, int N>
+CASTIRON_FN Vec<Dst, N> round_by_adding(Vec<f32, N> v) {
+    using ptx::f32_op;
+    using ptx::Op;
+    constexpr Format to = format<Dst>();
+    constexpr int dropped = 23 - to.mantissa;
+    constexpr u32 limit = (u32(to.largest() + !Saturate) << dropped) + f32_rebias(to);
+    constexpr u32 least_normal = f32_power_of_two(1 - to.bias);
+    // Its low byte cancels f32's bias in the low byte of the sum.
+    constexpr u32 lift = f32_power_of_two(dropped) | ((0 - (least_normal >> dropped)) & 0xff);
+
+    Vec<u32, N> codes, signs;
+    CASTIRON_UNROLL
+    for (int i = 0; i < N; ++i) {
+        // NaN becomes +limit, which is right as it is for a format without NaN.
+        signs.words[i] = to.kind == Kind::Finite ? f32_op<Op::Min>(v.words[i], limit) : v.words[i];
+        const u32 magnitude = f32_op<Op::Min>(f32_op<Op::Abs>(signs.words[i]), limit);
+        const u32 binade = greater(magnitude & f32_infinity, least_normal);
+        codes.words[i] = f32_op<Op::Fma>(binade, lift, magnitude) + (binade >> dropped);
+        if constexpr (to.kind == Kind::Ieee || (Saturate && to.kind != Kind::Finite)) {
+            if (is_nan(v.get(i))) codes.words[i] = u32(to.nan());
+        }
+    }
+    Vec<Dst, N> result = pack<Dst>(codes);
+    const Vec<Dst, N> top_bytes = pack<Dst, 3>(signs);
+    CASTIRON_UNROLL
+    for (int i = 0; i < result.word_count; ++i) {
+        u32 negative = top_bytes.words[i] >> (8 - to.bits);
+        if constexpr (to.kind == Kind::Fnuz) negative &= result.words[i] + 0x7f7f7f7f;
+        result.words[i] |= negative & in_each_lane<Dst>(to.sign());
+    }
+    return result;
+}
+
+template <class Dst, Round R, bool Saturate, int N>
+CASTIRON_FN Vec<Dst, N> narrow(Vec<f32, N> v) {
+    if constexpr (is_same<Dst, f32>) {
+        return limit_infinities<Saturate>(v);
+    } else if constexpr (is_direct(DType::f32, dtype_of<Dst>, R, CASTIRON_ISA)) {
+        return direct<Dst, R, Saturate>(v);
+    } else if constexpr (!is_float<Dst> || is_same<Dst, f64>) {
+        return recode_each<Dst, R, Saturate>(v);
+    } else if constexpr (CASTIRON_ISA && R == Round::NearestEven && sizeof(Dst) == 1 && !is_same<Dst, f8e8m0>) {
+        return round_by_adding<Dst, Saturate>(v);
+    } else {
+        return round_each_f32<Dst, R, Saturate>(v);
+    }
+}
+
+}  // namespace castiron::detail
