@@ -13,6 +13,7 @@ mod plan;
 #[cfg(feature = "std")]
 mod program;
 mod scalar;
+mod slice;
 
 pub use dtype::{DType, Element, F4E2M1, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, I4, U4};
 pub use error::{Error, Excerpt, Result};
@@ -22,6 +23,7 @@ pub use layout::{Dim, INFER, Order, TensorSpec};
 #[cfg(feature = "std")]
 pub use plan::Plan;
 pub use scalar::{Mode, Number, Overflow, Round, cast, cast_with, clip};
+pub use slice::{cast_array, cast_array_with, cast_in_place, cast_into, cast_into_with, clip_array, clip_in_place, clip_into};
 
 #[cfg(feature = "cuda")]
 pub use cudarc;

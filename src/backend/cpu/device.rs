@@ -1,0 +1,79 @@
+//! The CPU as a [`Backend`]. Every job has finished when `launch` returns.
+
+use super::memory::HostBuffer;
+use crate::backend::{Backend, Buffer, Job, Memory, Place};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+use crate::program::{Kernel, Step};
+use std::{any::Any, fmt, ops::Range, slice};
+
+/// The size of the pieces of a transfer. They are the buffer's own memory, so they can be large.
+const PIECE_BYTES: usize = 64 << 20;
+
+pub(crate) struct Cpu;
+
+impl fmt::Display for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad("cpu")
+    }
+}
+
+pub(super) fn unsupported(what: &str) -> Error {
+    Error::Unsupported { device: Cpu.to_string(), what: what.into() }
+}
+
+pub(super) fn address(memory: &Memory<'_>) -> Result<*mut u8> {
+    match memory.place {
+        Place::Host(address, _) => Ok(address),
+        _ => Err(unsupported("another device's memory; move the data with `to_device`")),
+    }
+}
+
+impl Backend for Cpu {
+    fn description(&self) -> String {
+        format!("portable, {} threads", rayon::current_num_threads())
+    }
+
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
+        (other as &dyn Any).is::<Self>()
+    }
+
+    fn allocate(&self, dtype: DType, len: usize) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(HostBuffer::new(dtype, len)?))
+    }
+
+    fn prepare(&self, kernel: &Kernel, _: &Plan) -> Result<()> {
+        if kernel.nodes.iter().any(|node| matches!(node.step, Step::Custom(_))) {
+            return Err(unsupported("custom operations, which are CUDA code; run this on a CUDA device"));
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
+        self.prepare(job.kernel, job.plan)?;
+        // SAFETY: the caller keeps the job's promises.
+        unsafe { super::reference::run(job) }
+    }
+
+    unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
+        // SAFETY: host buffers are always initialised, and the caller has this one to itself.
+        let bytes = unsafe { slice::from_raw_parts_mut(address(&to)?, to.bytes) };
+        bytes.chunks_mut(PIECE_BYTES).enumerate().try_for_each(|(index, piece)| fill(index * PIECE_BYTES, piece))
+    }
+
+    unsafe fn download(
+        &self,
+        from: Memory<'_>,
+        range: Range<usize>,
+        drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the buffer is initialised and holds the range.
+        let bytes = unsafe { slice::from_raw_parts(address(&from)?.add(range.start), range.len()) };
+        bytes.chunks(PIECE_BYTES).enumerate().try_for_each(|(index, piece)| drain(index * PIECE_BYTES, piece))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}

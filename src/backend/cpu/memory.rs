@@ -1,0 +1,149 @@
+//! Host buffers, and the cache that spares large results the cost of fresh pages.
+
+use super::Cpu;
+use crate::backend::{Buffer, Memory, Place};
+use crate::dtype::{DType, Element};
+use crate::error::{Error, Result};
+use std::alloc::{self, Layout};
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+const LINE: usize = 64;
+const CACHED_FROM: usize = 128 << 10;
+const CACHE_BYTES: usize = 1 << 30;
+
+/// Initialised memory from the global allocator.
+struct Allocation {
+    start: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: it owns plain bytes, and only hands out their address.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    /// Aligns by hand: given a large alignment, the allocator would write every page to zero it.
+    fn new(capacity: usize) -> Option<Self> {
+        let layout = Layout::from_size_align(capacity.checked_add(LINE)?, 1).ok()?;
+        // SAFETY: the size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        Some(Self { start, layout })
+    }
+
+    fn capacity(&self) -> usize {
+        self.layout.size() - LINE
+    }
+
+    /// The first cache line.
+    fn data(&self) -> *mut u8 {
+        self.start.as_ptr().map_addr(|address| address.next_multiple_of(LINE))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated this with this layout.
+        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+    }
+}
+
+/// Freed allocations, oldest first.
+struct Cache(Vec<Allocation>);
+
+impl Cache {
+    fn shared() -> MutexGuard<'static, Self> {
+        static CACHE: Mutex<Cache> = Mutex::new(Cache(Vec::new()));
+        CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The newest allocation that wastes at most a quarter of `bytes`.
+    fn take(&mut self, bytes: usize) -> Option<Allocation> {
+        let fits = |held: &Allocation| held.capacity().checked_sub(bytes).is_some_and(|spare| spare <= bytes / 4);
+        self.0.iter().rposition(fits).map(|index| self.0.remove(index))
+    }
+
+    /// Returns what no longer fits, to be freed outside the lock.
+    fn put(&mut self, allocation: Allocation, limit: usize) -> Vec<Allocation> {
+        const MOST_ENTRIES: usize = 32;
+        if allocation.capacity() > limit {
+            return vec![allocation];
+        }
+        self.0.push(allocation);
+        let mut total = 0;
+        let within_limit = |held: &&Allocation| {
+            total += held.capacity();
+            total <= limit
+        };
+        let kept = self.0.iter().rev().take(MOST_ENTRIES).take_while(within_limit).count();
+        self.0.drain(..self.0.len() - kept).collect()
+    }
+}
+
+/// A result, aligned to a cache line.
+pub(super) struct HostBuffer {
+    allocation: ManuallyDrop<Allocation>,
+    bytes: usize,
+}
+
+impl HostBuffer {
+    pub fn new(dtype: DType, len: usize) -> Result<Self> {
+        let wanted = || if dtype.bits() == 4 { len.div_ceil(2) as u128 } else { len as u128 * dtype.size() as u128 };
+        let out_of_memory = || Error::OutOfMemory { device: Cpu.to_string(), bytes: wanted() };
+        let bytes = dtype.bytes_for(len).ok_or_else(out_of_memory)?;
+        let cached = if bytes >= CACHED_FROM { Cache::shared().take(bytes) } else { None };
+        let after_emptying_the_cache = || {
+            Cache::shared().0.clear();
+            Allocation::new(bytes)
+        };
+        let allocation =
+            cached.or_else(|| Allocation::new(bytes)).or_else(after_emptying_the_cache).ok_or_else(out_of_memory)?;
+        if dtype.bits() == 4 && len % 2 == 1 {
+            // SAFETY: the allocation holds `bytes`, which is at least 1.
+            unsafe { allocation.data().add(bytes - 1).write(0) };
+        }
+        Ok(Self { allocation: ManuallyDrop::new(allocation), bytes })
+    }
+}
+
+impl Buffer for HostBuffer {
+    fn memory(&self) -> Memory<'_> {
+        Memory { place: Place::Host(self.allocation.data(), None), bytes: self.bytes }
+    }
+}
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let allocation = unsafe { ManuallyDrop::take(&mut self.allocation) };
+        if allocation.capacity() >= CACHED_FROM {
+            let evicted = Cache::shared().put(allocation, CACHE_BYTES);
+            drop(evicted);
+        }
+    }
+}
+
+/// A vector's memory as a buffer, without a copy. Elements stay one to a byte or wider.
+pub(crate) fn adopt<T: Element>(mut values: Vec<T>) -> Box<dyn Buffer> {
+    let data = values.as_mut_ptr().cast::<u8>();
+    Box::new(Adopted { data, values })
+}
+
+struct Adopted<T> {
+    /// Taken while the vector was mutable, so that it may be written through.
+    data: *mut u8,
+    values: Vec<T>,
+}
+
+// SAFETY: `data` points into the vector, which is `Send`.
+unsafe impl<T: Element> Send for Adopted<T> {}
+// SAFETY: a shared reference only gives the address.
+unsafe impl<T: Element> Sync for Adopted<T> {}
+
+impl<T: Element> Buffer for Adopted<T> {
+    fn memory(&self) -> Memory<'_> {
+        Memory { place: Place::Host(self.data, None), bytes: self.values.len() * size_of::<T>() }
+    }
+}

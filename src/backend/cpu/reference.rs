@@ -1,0 +1,158 @@
+//! Runs a job one element at a time, straight from the scalar definition.
+
+use super::device::address;
+use crate::backend::Job;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::plan::Track;
+use crate::program::{Primitive, Step};
+use crate::scalar::{cast_bits, clip_bits, noise};
+
+/// # Safety
+/// The job must keep its promises.
+pub(super) unsafe fn run(job: &Job<'_>) -> Result<()> {
+    let (kernel, plan) = (job.kernel, job.plan);
+    let bases = job.memory.iter().map(address).collect::<Result<Vec<_>>>()?;
+    let mut values = vec![0; kernel.nodes.len()];
+    for index in 0..plan.len() {
+        let locate = |track: &Track| {
+            let step = |(rest, at): (usize, usize), (&len, &stride): (&usize, &isize)| {
+                (rest / len, at.wrapping_add_signed((rest % len) as isize * stride))
+            };
+            plan.shape.iter().zip(&track.strides).rev().fold((index, track.offset), step).1
+        };
+        for (id, node) in kernel.nodes.iter().enumerate() {
+            let [a, b, c] = [0, 1, 2].map(|arg| node.args.get(arg).map_or(0, |&id| values[id as usize]));
+            let operand_type = || kernel.node(node.args[0]).dtype;
+            values[id] = node.dtype.canonical(match node.step {
+                Step::Input(input) => {
+                    let track = &plan.inputs()[input];
+                    // SAFETY: the memory holds every address on its track.
+                    unsafe { load(bases[input], locate(track), track.bits) }
+                }
+                Step::Scalar(scalar) => job.scalars[scalar],
+                Step::Constant(bits) => bits,
+                Step::Position(track) => locate(&plan.positions()[track]) as u64,
+                Step::Noise => noise(a, b.wrapping_add(c)).into(),
+                Step::Cast(conversion) => cast_bits(a, operand_type(), node.dtype, conversion, b as u16),
+                Step::Reinterpret | Step::Custom(_) => a,
+                Step::Op(op) => apply(op, operand_type(), [a, b, c]),
+            });
+        }
+        for ((track, &base), &id) in plan.outputs().iter().zip(&bases[plan.inputs().len()..]).zip(&kernel.outputs) {
+            // SAFETY: as above, and nothing else uses an output.
+            unsafe { store(base, locate(track), track.bits, values[id as usize]) };
+        }
+    }
+    Ok(())
+}
+
+unsafe fn load(base: *const u8, at: usize, bits: u32) -> u64 {
+    // SAFETY: the caller gives the address of an element.
+    unsafe {
+        match bits {
+            4 => (base.add(at / 2).read() >> (at % 2 * 4)).into(),
+            8 => base.add(at).read().into(),
+            16 => base.cast::<u16>().add(at).read().into(),
+            32 => base.cast::<u32>().add(at).read().into(),
+            _ => base.cast::<u64>().add(at).read(),
+        }
+    }
+}
+
+unsafe fn store(base: *mut u8, at: usize, bits: u32, value: u64) {
+    // SAFETY: the caller gives the address of an element.
+    unsafe {
+        match bits {
+            4 => *base.add(at / 2) = *base.add(at / 2) & 0xf0 >> (at % 2 * 4) | (value as u8) << (at % 2 * 4),
+            8 => base.add(at).write(value as u8),
+            16 => base.cast::<u16>().add(at).write(value as u16),
+            32 => base.cast::<u32>().add(at).write(value as u32),
+            _ => base.cast::<u64>().add(at).write(value),
+        }
+    }
+}
+
+/// A primitive on bit patterns. Transcendental functions are computed in `f64`.
+pub(super) fn apply(op: Primitive, dtype: DType, [a, b, c]: [u64; 3]) -> u64 {
+    use Primitive::*;
+    let single = |bits: u64| f32::from_bits(bits as u32);
+    match (op, dtype) {
+        (Clip, _) => clip_bits(a, dtype, b, c),
+        (Select, _) => [c, b][a as usize],
+        (Not, DType::Bool) => a ^ 1,
+        (MulAdd, DType::F32) => single(a).mul_add(single(b), single(c)).to_bits().into(),
+        (Eq | Ne | Lt | Le, DType::F32) => float(op, [a, b, c].map(|bits| single(bits).into())),
+        // Rounding twice is harmless here: `f64` has over twice the digits.
+        (_, DType::F32) => {
+            (f64::from_bits(float(op, [a, b, c].map(|bits| single(bits).into()))) as f32).to_bits().into()
+        }
+        (_, DType::F64) => float(op, [a, b, c].map(f64::from_bits)),
+        (_, DType::I32) => integer(op, 32, [a, b, c].map(|bits| (bits as i32).into())),
+        (_, DType::I64) => integer(op, 64, [a, b, c].map(|bits| (bits as i64).into())),
+        _ => integer(op, dtype.bits(), [a, b, c].map(i128::from)),
+    }
+}
+
+fn integer(op: Primitive, bits: u32, [a, b, c]: [i128; 3]) -> u64 {
+    use Primitive::*;
+    (match op {
+        Add => a + b,
+        Sub => a - b,
+        Mul => a.wrapping_mul(b),
+        Div => a.checked_div(b).unwrap_or(0),
+        Rem => a.checked_rem(b).unwrap_or(0),
+        MulAdd => a.wrapping_mul(b).wrapping_add(c),
+        Neg => -a,
+        Abs => a.abs(),
+        Minimum => a.min(b),
+        Maximum => a.max(b),
+        Eq => (a == b).into(),
+        Ne => (a != b).into(),
+        Lt => (a < b).into(),
+        Le => (a <= b).into(),
+        And => a & b,
+        Or => a | b,
+        Xor => a ^ b,
+        Not => !a,
+        Shl => a << (b as u32 % bits),
+        Shr => a >> (b as u32 % bits),
+        _ => unreachable!("{op:?} takes no integers"),
+    }) as u64
+}
+
+fn float(op: Primitive, [a, b, c]: [f64; 3]) -> u64 {
+    use Primitive::*;
+    let result = match op {
+        Eq => return (a == b).into(),
+        Ne => return (a != b).into(),
+        Lt => return (a < b).into(),
+        Le => return (a <= b).into(),
+        Add => a + b,
+        Sub => a - b,
+        Mul => a * b,
+        Div => a / b,
+        Rem => a % b,
+        MulAdd => a.mul_add(b, c),
+        Neg => -a,
+        Abs => a.abs(),
+        Minimum | Maximum if a.is_nan() || b.is_nan() => f64::NAN,
+        Minimum => core::cmp::min_by(a, b, f64::total_cmp),
+        Maximum => core::cmp::max_by(a, b, f64::total_cmp),
+        Floor => a.floor(),
+        Ceil => a.ceil(),
+        Round => a.round_ties_even(),
+        Trunc => a.trunc(),
+        Sqrt => a.sqrt(),
+        Exp => libm::exp(a),
+        Log => libm::log(a),
+        Pow => libm::pow(a, b),
+        Sin => libm::sin(a),
+        Cos => libm::cos(a),
+        Tanh => libm::tanh(a),
+        Erf => libm::erf(a),
+        Erfc => libm::erfc(a),
+        _ => unreachable!("{op:?} takes no floats"),
+    };
+    result.to_bits()
+}
