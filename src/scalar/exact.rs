@@ -111,7 +111,7 @@ impl Exact {
         };
         // The count of units is 1 or 2, so a tie to even goes up.
         let code =
-            (value.floor_log2() + 126) as u64 + value.in_units_of(value.floor_log2(), conversion.rounding, noise);
+            (value.floor_log2() + 127) as u64 + value.in_units_of(value.floor_log2(), conversion.rounding, noise) - 1;
         match code {
             ..255 => code,
             _ if value.truncates(conversion.rounding) => 254,
