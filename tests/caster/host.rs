@@ -51,8 +51,7 @@ impl Machine for Host {
             command.args(["/LD", "/bigobj", "/DEXPORT=__declspec(dllexport)"]).arg(format!("/Fe{}", library.display()));
         } else {
             command.args(["-shared", "-fvisibility=hidden", "-DEXPORT=__attribute__((visibility(\"default\")))"]);
-            // The results must not depend on -ffast-math. Linking with it would change this process's rounding.
-            command.args(["-fno-exceptions", "-fno-function-sections", "-ffinite-math-only", "-o"]).arg(&library);
+            command.args(["-fno-exceptions", "-fno-function-sections", "-o"]).arg(&library);
         }
         let output = command.arg(&source).current_dir(folder.path()).output().expect("a C++ compiler is needed");
         let log = [output.stdout, output.stderr].concat();

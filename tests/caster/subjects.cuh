@@ -95,8 +95,8 @@ CASTIRON_FN void planned(const u32* queries, const u32*, const u32*, u32* out, u
     const detail::Format source = detail::format(from), target = detail::format(to);
     const Round effective = detail::effective_round(source, target, round);
     const bool is_stochastic = query[4] && effective == Round::Up;
-    const bool saturate =
-        is_stochastic ? detail::saturates(source, target, overflow) : detail::effective_saturate(source, target, overflow);
+    const bool saturate = is_stochastic ? detail::saturates(source, target, overflow)
+                                        : detail::effective_saturate(source, target, overflow);
     const Route route = detail::route(from, to, round, overflow, int(query[5]));
     out[i] = u32(route) | u32(effective) << 8 | saturate << 16 | query[4] << 24;
 }

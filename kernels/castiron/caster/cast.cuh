@@ -19,9 +19,9 @@ CASTIRON_FN Vec<Dst, N> follow(Vec<Src, N> v) {
     } else if constexpr (Way == Route::Table && width_of<Src> == 4) {
         return tidy(look_up<Dst, R, Saturate>(v));
     } else if constexpr (Way != Route::Wide) {
-        return tidy(narrow<Dst, R, Saturate>(widen(v)));
+        return tidy(narrow<Dst, R, Saturate, is_float<Src>>(widen(v)));
     } else if constexpr (CASTIRON_ISA && is_float<Dst> && sizeof(Dst) <= 2) {
-        return tidy(narrow<Dst, R, Saturate>(round_to_odd<Dst>(v)));
+        return tidy(narrow<Dst, R, Saturate, is_float<Src>>(round_to_odd<Dst>(v)));
     } else {
         return tidy(recode_each<Dst, R, Saturate>(v));
     }
@@ -62,10 +62,10 @@ CASTIRON_FN typename detail::Result<Dst, Src>::Type cast_stochastic(Src x, Vec<u
     if constexpr (route<Src, Dst, Round::Default, O>() == Route::Copy || dtype_of<Src> == DType::boolean ||
                   effective_round(from, to, Round::Up) != Round::Up) {
         return cast<Dst, Round::Default, O>(x);
-    } else if constexpr (from.precision() <= 24 && to.is_float() && to.bits <= 16) {
-        return from_vec<Out>(tidy(round_each_f32<Element<Dst>, Round::NearestEven, saturate>(widen(as_vec(x)), noise)));
+    } else if constexpr (from.precision() <= 24) {
+        return from_vec<Out>(tidy(narrow<Element<Dst>, Round::NearestAway, saturate, true>(widen(as_vec(x)), noise)));
     } else {
-        return from_vec<Out>(tidy(recode_each<Element<Dst>, Round::NearestEven, saturate>(as_vec(x), noise)));
+        return from_vec<Out>(tidy(recode_each<Element<Dst>, Round::NearestAway, saturate>(as_vec(x), noise)));
     }
 }
 

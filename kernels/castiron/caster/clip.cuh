@@ -45,11 +45,10 @@ struct WordAtATime {
     // Unsigned lanes that are ordered as the values are, with -0 equal to +0.
     static CASTIRON_FN u32 ranks(u32 x) {
         constexpr Format f = format<T>();
-        x <<= lane_bits - f.bits;
-        if (!f.is_signed()) return x;
-        if (!f.is_float()) return x ^ top;
-        const u32 negative = spread_top_bits<T>(x);
-        return (top | (x & ~negative)) - (x & negative & ~top);
+        constexpr u32 sign = in_each_lane<T>(f.sign());
+        if (!f.is_float() || !f.is_signed()) return x ^ sign;
+        const u32 negative = spread_top_bits<T>(x << (lane_bits - f.bits));
+        return (sign | (x & ~negative)) - (x & negative & ~sign);
     }
 
     static CASTIRON_FN u32 nan(u32 x) { return spread_top_bits<T>(nan_in_top_bits(x)); }
@@ -58,10 +57,14 @@ struct WordAtATime {
     static CASTIRON_FN u32 less(u32 a, u32 b) {
         if constexpr ((is_same<T, f16> && CASTIRON_ISA) || (is_same<T, bf16> && CASTIRON_ISA >= 90)) {
             return ptx::less<T>(a, b);
+        } else if constexpr (format<T>().bits < lane_bits) {
+            // The spare top bit takes the borrow, and these types have no NaN.
+            return spread_top_bits<T>((ranks(b) + ~top) - ranks(a));
         } else {
             const u32 left = ranks(a), right = ranks(b);
             const u32 low_bits_less = ~((left | top) - (right & ~top));
-            return spread_top_bits<T>(blend(left ^ right, right, low_bits_less) & ~(nan_in_top_bits(a) | nan_in_top_bits(b)));
+            const u32 unordered = nan_in_top_bits(a) | nan_in_top_bits(b);
+            return spread_top_bits<T>(blend(left ^ right, right, low_bits_less) & ~unordered);
         }
     }
 };
@@ -91,10 +94,11 @@ CASTIRON_FN X clamp(X x, Min min, Max max) {
         // Both comparisons read the value as it came, and what depends only on the bounds leaves the loop.
         auto result = HasMax ? Way::choose(Way::less(high, value), high, value) : value;
         if (HasMin) {
-            result = Way::choose(Way::less(value, low), HasMax ? Way::choose(Way::less(high, low), high, low) : low, result);
+            const auto raised = HasMax ? Way::choose(Way::less(high, low), high, low) : low;
+            result = Way::choose(Way::less(value, low), raised, result);
         }
         if (BoundsMayBeNan && is_float<T>) {
-            result = Way::choose(Way::nan(low) | Way::nan(high), Way::choose(Way::nan(low), low, high), result);
+            result = Way::choose(Way::nan(low), low, Way::choose(Way::nan(high), high, result));
         }
         Way::write(values, i, result);
     }

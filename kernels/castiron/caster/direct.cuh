@@ -17,8 +17,8 @@ CASTIRON_FN Vec<T, N> limit_infinities(Vec<T, N> v) {
 
 // The largest magnitude of `from` that rounds, nearest-even, to a finite value of the narrower `to`.
 CASTIRON_FN constexpr u32 last_before_overflow(DType from, DType to) {
-    const u64 tie = cast_bits(format(to).largest(), to, from) + (1ull << (format(from).mantissa - format(to).mantissa - 1));
-    return u32(tie - format(to).largest() % 2);
+    const u64 largest = format(to).largest(), half_step = 1ull << (format(from).mantissa - format(to).mantissa - 1);
+    return u32(cast_bits(largest, to, from) + half_step - largest % 2);
 }
 
 // From f32 or f16. The instructions always saturate; infinity or NaN, when wanted, is one code further.
@@ -29,11 +29,12 @@ CASTIRON_FN Vec<Dst, N> narrow_packed(Vec<Src, N> v) {
     CASTIRON_UNROLL
     for (int i = 0; i < result.word_count; ++i) {
         if constexpr (is_same<Src, f32>) {
-            result.words[i] = ptx::narrow_four<Dst>(v.word(4 * i), v.word(4 * i + 1), v.word(4 * i + 2), v.word(4 * i + 3));
+            result.words[i] =
+                ptx::narrow_four<Dst>(v.word(4 * i), v.word(4 * i + 1), v.word(4 * i + 2), v.word(4 * i + 3));
             if constexpr (!Saturate) {
                 CASTIRON_UNROLL
                 for (int k = 0; k < lesser(N, 4); ++k) {
-                    if (ptx::less<Src>(last, ptx::f32_op<ptx::Op::Abs>(v.words[4 * i + k]))) result.words[i] += 1u << 8 * k;
+                    if (ptx::less<Src>(last, ptx::absolute(v.words[4 * i + k]))) result.words[i] += 1u << 8 * k;
                 }
             }
         } else {

@@ -4,7 +4,7 @@
 namespace castiron {
 
 // In place of 16 bits of noise: round as the Round says.
-constexpr int no_noise = -1;
+[[maybe_unused]] constexpr int no_noise = -1;
 
 namespace detail {
 
@@ -26,7 +26,8 @@ struct Rounding {
         return noise < 0 && (round == Round::TowardZero || round == (negative ? Round::Up : Round::Down));
     }
 
-    // Every rounding is a truncation after adding this to a magnitude with `fraction_bits` (16 to 31) below its point.
+    // Every rounding is a truncation after adding this to a magnitude with `fraction_bits` below its point.
+    // Noise needs at least 16 of them.
     CASTIRON_FN constexpr u32 increment(int fraction_bits, bool negative, bool odd) const {
         const u32 half = 1u << (fraction_bits - 1);
         if (noise >= 0) return u32(noise) << (fraction_bits - 16);
@@ -93,7 +94,7 @@ CASTIRON_FN constexpr u64 count_units(Value x, int unit, Rounding rounding) {
 template <class Code>
 CASTIRON_FN constexpr Code finish_float(Format to, Code code, bool negative, bool stops_at_largest) {
     code = lesser(code, Code(to.largest() + !stops_at_largest));
-    return negative && (code != 0 || to.kind != Kind::Fnuz) ? code | Code(to.sign()) : code;
+    return code | (negative && (code != 0 || to.kind != Kind::Fnuz) ? Code(to.sign()) : 0);
 }
 
 CASTIRON_FN constexpr u64 encode_float(Format to, Value x, Rounding rounding, bool saturate) {

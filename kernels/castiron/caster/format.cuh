@@ -22,6 +22,11 @@
 
 namespace castiron {
 
+enum class DType : unsigned char {
+    boolean, i4, u4, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64,
+    f8e4m3, f8e5m2, f8e4m3fnuz, f8e5m2fnuz, f8e8m0, f6e2m3, f6e3m2, f4e2m1,
+};
+
 using i8 = signed char;
 using u8 = unsigned char;
 using i16 = short;
@@ -32,11 +37,6 @@ using i64 = long long;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-
-enum class DType : u8 {
-    boolean, i4, u4, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64,
-    f8e4m3, f8e5m2, f8e4m3fnuz, f8e5m2fnuz, f8e8m0, f6e2m3, f6e3m2, f4e2m1,
-};
 
 // Default is toward zero for an integer target and nearest-even for a float target.
 enum class Round { Default, NearestEven, NearestAway, TowardZero, Down, Up };

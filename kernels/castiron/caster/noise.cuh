@@ -19,7 +19,7 @@ CASTIRON_FN Vec<u16, 8> philox(u64 seed, u64 counter) {
 
 }  // namespace detail
 
-// The noise of N consecutive positions, which wrap at 2^64. It runs Philox once for each group of eight that they touch.
+// The noise of N consecutive positions, which wrap at 2^64. Philox runs once for each group of eight they touch.
 template <int N>
 CASTIRON_FN Vec<u16, N> noise(u64 seed, u64 position) {
     constexpr int groups = (N + 7) / 8, count = 4 * groups + 4;
@@ -27,7 +27,9 @@ CASTIRON_FN Vec<u16, N> noise(u64 seed, u64 position) {
     u32 words[count] = {};
     CASTIRON_UNROLL
     for (int i = 0; i <= groups; ++i) {
-        if (i < groups || skipped + N > 8 * groups) detail::philox(seed, (position + 8 * i) / 8).to_words(words + 4 * i);
+        if (i < groups || skipped > 8 * groups - N) {
+            detail::philox(seed, (position + 8 * i) / 8).to_words(words + 4 * i);
+        }
     }
     // Moved down in fixed steps, since a run-time index would put the array in local memory.
     if (N < 8 || skipped != 0) {
@@ -35,8 +37,9 @@ CASTIRON_FN Vec<u16, N> noise(u64 seed, u64 position) {
         for (int i = 0; i + 2 < count; ++i) words[i] = skipped & 4 ? words[i + 2] : words[i];
         CASTIRON_UNROLL
         for (int i = 0; i + 1 < count; ++i) words[i] = skipped & 2 ? words[i + 1] : words[i];
+        const u32 halves = skipped & 1 ? 0x5432 : 0x3210;
         CASTIRON_UNROLL
-        for (int i = 0; i + 1 < count; ++i) words[i] = detail::permute(words[i], words[i + 1], skipped & 1 ? 0x5432 : 0x3210);
+        for (int i = 0; i + 1 < count; ++i) words[i] = detail::permute(words[i], words[i + 1], halves);
     }
     return detail::tidy(Vec<u16, N>::from_words(words));
 }

@@ -47,32 +47,37 @@ template <class Src> CASTIRON_PTX_FN u32 widen_two(u16 pair);
 template <class Dst> CASTIRON_PTX_FN u32 pack_saturated(u32 low, u32 high, u32 above);
 // a < b. For f16x2 and bf16x2, all ones in each half where it holds.
 template <class T> CASTIRON_PTX_FN u32 less(Register<T> a, Register<T> b);
-// f32 arithmetic, nearest-even, with subnormals. Of a number and NaN, min and max give the number.
-enum class Op { Abs, Min, Max, Mul, Fma };
-template <Op O> CASTIRON_PTX_FN u32 f32_op(u32 a, u32 b = 0, u32 c = 0);
-// Result byte i is byte (selector nibble i) & 7 of high:low, or that byte's top bit eight times if the nibble has 8 set.
+// f32 arithmetic, subnormals included. Of a number and NaN, the minimum is the number.
+CASTIRON_PTX_FN u32 absolute(u32 a);
+CASTIRON_PTX_FN u32 minimum(u32 a, u32 b);
+template <Round R> CASTIRON_PTX_FN u32 multiply_add(u32 a, u32 b, u32 c);
+// Each of four selector nibbles picks a byte of high:low. With 8 added it gives that byte's top bit, eight times.
 CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector);
 
 #if CASTIRON_ISA
 
 // `.satfinite` came to the 16-bit floats in PTX 8.1.
-constexpr bool narrow_two_saturates = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201;
+[[maybe_unused]] constexpr bool narrow_two_saturates = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201;
 
-// Each form is named by its types, whether it rounds to an integer, its PTX suffix and its operands' constraints.
-#define CASTIRON_CVT(To, From, integral, types, out, in)                                                      \
-    if constexpr (is_same<Dst, To> && is_same<Src, From>) {                                                   \
-        if constexpr (R == Round::NearestEven) asm("cvt.rn" integral types " %0, %1;" : out(y) : in(source)); \
-        if constexpr (R == Round::TowardZero) asm("cvt.rz" integral types " %0, %1;" : out(y) : in(source));  \
-        if constexpr (R == Round::Down) asm("cvt.rm" integral types " %0, %1;" : out(y) : in(source));        \
-        if constexpr (R == Round::Up) asm("cvt.rp" integral types " %0, %1;" : out(y) : in(source));          \
+// An `asm` statement with the rounding R between its two parts.
+#define CASTIRON_ROUNDED(name, ...)                                     \
+    if constexpr (R == Round::NearestEven) asm(name ".rn" __VA_ARGS__); \
+    if constexpr (R == Round::TowardZero) asm(name ".rz" __VA_ARGS__);  \
+    if constexpr (R == Round::Down) asm(name ".rm" __VA_ARGS__);        \
+    if constexpr (R == Round::Up) asm(name ".rp" __VA_ARGS__);
+
+// Each form is named by its types, what follows the rounding in PTX, and its operands' constraints.
+#define CASTIRON_CVT(To, From, form, out, in)                            \
+    if constexpr (is_same<Dst, To> && is_same<Src, From>) {              \
+        CASTIRON_ROUNDED("cvt", form " %0, %1;" : out(y) : in(source)) \
     }
 #define CASTIRON_CVT_INTEGER(Int, type, out, in)      \
-    CASTIRON_CVT(Int, f32, "i", type ".f32", out, "r") \
-    CASTIRON_CVT(Int, f64, "i", type ".f64", out, "l") \
-    CASTIRON_CVT(f16, Int, "", ".f16" type, "=h", in)  \
-    CASTIRON_CVT(bf16, Int, "", ".bf16" type, "=h", in) \
-    CASTIRON_CVT(f32, Int, "", ".f32" type, "=r", in)  \
-    CASTIRON_CVT(f64, Int, "", ".f64" type, "=l", in)
+    CASTIRON_CVT(Int, f32, "i" type ".f32", out, "r") \
+    CASTIRON_CVT(Int, f64, "i" type ".f64", out, "l") \
+    CASTIRON_CVT(f16, Int, ".f16" type, "=h", in)  \
+    CASTIRON_CVT(bf16, Int, ".bf16" type, "=h", in) \
+    CASTIRON_CVT(f32, Int, ".f32" type, "=r", in)  \
+    CASTIRON_CVT(f64, Int, ".f64" type, "=l", in)
 
 template <class Dst, Round R, class Src>
 CASTIRON_FN Register<Dst> cvt(Register<Src> x) {
@@ -82,13 +87,13 @@ CASTIRON_FN Register<Dst> cvt(Register<Src> x) {
     CASTIRON_CVT_INTEGER(u32, ".u32", "=r", "r")
     CASTIRON_CVT_INTEGER(i64, ".s64", "=l", "l")
     CASTIRON_CVT_INTEGER(u64, ".u64", "=l", "l")
-    CASTIRON_CVT(f32, f64, "", ".f32.f64", "=r", "l")
-    CASTIRON_CVT(f16, f64, "", ".f16.f64", "=h", "l")
-    CASTIRON_CVT(f16, f32, "", ".f16.f32", "=h", "r")
-    CASTIRON_CVT(f16, bf16, "", ".f16.bf16", "=h", "h")
-    CASTIRON_CVT(bf16, f64, "", ".bf16.f64", "=h", "l")
-    CASTIRON_CVT(bf16, f32, "", ".bf16.f32", "=h", "r")
-    CASTIRON_CVT(bf16, f16, "", ".bf16.f16", "=h", "h")
+    CASTIRON_CVT(f32, f64, ".f32.f64", "=r", "l")
+    CASTIRON_CVT(f16, f64, ".f16.f64", "=h", "l")
+    CASTIRON_CVT(f16, f32, ".f16.f32", "=h", "r")
+    CASTIRON_CVT(f16, bf16, ".f16.bf16", "=h", "h")
+    CASTIRON_CVT(bf16, f64, ".bf16.f64", "=h", "l")
+    CASTIRON_CVT(bf16, f32, ".bf16.f32", "=h", "r")
+    CASTIRON_CVT(bf16, f16, ".bf16.f16", "=h", "h")
     if constexpr (is_same<Dst, f32> && is_same<Src, f16>) asm("cvt.f32.f16 %0, %1;" : "=r"(y) : "h"(source));
     if constexpr (is_same<Dst, f64> && is_same<Src, f16>) asm("cvt.f64.f16 %0, %1;" : "=l"(y) : "h"(source));
     if constexpr (is_same<Dst, f64> && is_same<Src, f32>) asm("cvt.f64.f32 %0, %1;" : "=l"(y) : "r"(source));
@@ -189,16 +194,24 @@ CASTIRON_FN u32 less(Register<T> a, Register<T> b) {
     return y;
 }
 
-template <Op O>
-CASTIRON_FN u32 f32_op(u32 a, [[maybe_unused]] u32 b, [[maybe_unused]] u32 c) {
+CASTIRON_FN u32 absolute(u32 a) {
+    asm("abs.f32 %0, %0;" : "+r"(a));
+    return a;
+}
+
+CASTIRON_FN u32 minimum(u32 a, u32 b) {
+    asm("min.f32 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+template <Round R>
+CASTIRON_FN u32 multiply_add(u32 a, u32 b, u32 c) {
     u32 y;
-    if constexpr (O == Op::Abs) asm("abs.f32 %0, %1;" : "=r"(y) : "r"(a));
-    if constexpr (O == Op::Min) asm("min.f32 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
-    if constexpr (O == Op::Max) asm("max.f32 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
-    if constexpr (O == Op::Mul) asm("mul.rn.f32 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
-    if constexpr (O == Op::Fma) asm("fma.rn.f32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+    CASTIRON_ROUNDED("fma", ".f32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c))
     return y;
 }
+
+#undef CASTIRON_ROUNDED
 
 CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
     u32 y;
@@ -208,7 +221,7 @@ CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
 
 #else  // Portable code calls only this one.
 
-constexpr bool narrow_two_saturates = false;
+[[maybe_unused]] constexpr bool narrow_two_saturates = false;
 
 CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
     u32 y = 0;

@@ -54,7 +54,8 @@ CASTIRON_FN constexpr bool is_direct(DType from, DType to, Round round, int isa)
             if (from == DType::f32 && (nearest || round == Round::TowardZero)) return isa >= 80;
             return isa >= 90 && (source.bits >= 32 || from == DType::f16);
         default:
-            return nearest && has_packed_cvt(to, isa) && (from == DType::f32 || (from == DType::f16 && target.bits == 8));
+            if (!nearest || !has_packed_cvt(to, isa)) return false;
+            return from == DType::f32 || (from == DType::f16 && target.bits == 8);
     }
 }
 

@@ -2,7 +2,7 @@
 
 namespace castiron::detail {
 
-constexpr u32 f32_sign = 0x80000000, f32_infinity = 0x7f800000, f32_least_normal = 0x00800000;
+[[maybe_unused]] constexpr u32 f32_sign = 0x80000000, f32_infinity = 0x7f800000, f32_least_normal = 0x00800000;
 
 CASTIRON_FN constexpr u32 f32_power_of_two(int exponent) { return u32(exponent + 127) << 23; }
 
@@ -38,7 +38,7 @@ CASTIRON_FN u32 widen_small_float(u32 code) {
         constexpr int exponent_bits = from.bits - 1 - from.mantissa;
         constexpr u32 fields = f32_sign | u32(from.sign() - 1) << (23 - from.mantissa);
         const u32 moved = u32(i32(code << (32 - from.bits)) >> (8 - exponent_bits)) & fields;
-        bits = ptx::f32_op<ptx::Op::Mul>(moved, f32_power_of_two(127 - from.bias));
+        bits = ptx::multiply_add<Round::NearestEven>(moved, f32_power_of_two(127 - from.bias), f32_sign);
     }
     return from.is_nan(code) ? ~f32_sign : bits;
 }
@@ -92,50 +92,78 @@ CASTIRON_FN Vec<f32, N> round_to_odd(Vec<Src, N> v) {
     return result;
 }
 
-// f32 to a float of at most 16 bits, in any mode, in 32-bit integer arithmetic.
-template <class Dst, bool Saturate>
-CASTIRON_FN u32 round_f32(u32 bits, Rounding rounding) {
+// The code of a magnitude in Dst, with `Point` bits of fraction: as exact as the rounding needs.
+template <class Dst, Round R, int Point>
+CASTIRON_FN u32 code_with_fraction(u32 bits) {
     constexpr Format to = format<Dst>();
     constexpr int dropped = 23 - to.mantissa;
-    // Below the 16 bits of fraction that noise is added to there must be room for a sticky bit.
-    constexpr int point = to.bias == 127 ? dropped : greater(dropped, 17);
-    constexpr u32 overflowing = (u32(to.largest() + 1) << dropped) + f32_rebias(to);
-    const bool negative = to.is_signed() && (bits & f32_sign);
     const u32 magnitude = bits & ~f32_sign;
-
-    u32 fixed = (lesser(magnitude, overflowing) - f32_rebias(to)) << (point - dropped);  // the code, with a fraction
     if constexpr (to.kind == Kind::Scale) {
         // Code 0 is an f32 subnormal, and all below it is code 0 too.
-        if (magnitude < f32_least_normal) fixed = 2 * greater(magnitude, f32_least_normal / 2) - f32_least_normal;
-    } else if constexpr (to.bias != 127) {
-        const int below_normal = 128 - to.bias - int(magnitude >> 23);
-        const u32 hidden = magnitude ? f32_least_normal : 0;  // Wrong for f32 subnormals, which are all sticky bit.
-        const u32 significand = ((magnitude & (f32_least_normal - 1)) | hidden) << (point - dropped);
-        const int shift = lesser(below_normal, 31) & 31;
-        if (below_normal > 0) fixed = significand >> shift | (significand >> shift << shift != significand);
+        const u32 raised = greater(magnitude, f32_least_normal / 2);
+        return lesser(raised, 2 * raised - f32_least_normal);
+    } else if constexpr (CASTIRON_ISA && Point == dropped && R != Round::NearestEven) {
+        // Scaled so that Dst's subnormals fall on f32's, the bits are the code. Rounding twice one way is harmless.
+        constexpr Round same_way = R == Round::NearestAway ? Round::TowardZero : R;
+        return ptx::multiply_add<same_way>(bits, f32_power_of_two(to.bias - 127), 0) & ~f32_sign;
+    } else {
+        constexpr u32 overflowing = (u32(to.largest() + 1) << dropped) + f32_rebias(to);
+        const u32 normal = (lesser(magnitude, overflowing) - f32_rebias(to)) << (Point - dropped);
+        const int below_normal = 128 - to.bias - int(magnitude >> 23), shift = lesser(below_normal, 31) & 31;
+        const u32 hidden = magnitude ? f32_least_normal : 0;  // Wrong for f32 subnormals, which are only sticky.
+        const u32 significand = ((magnitude & (f32_least_normal - 1)) | hidden) << (Point - dropped);
+        const u32 subnormal = significand >> shift | (significand >> shift << shift != significand);
+        return below_normal > 0 ? subnormal : normal;
     }
-    const bool odd = to.kind == Kind::Scale || (fixed >> point & 1);
-    const u32 code = (fixed + rounding.increment(point, negative, odd)) >> point;
-    const bool stops_at_largest = Saturate || (rounding.truncates(negative) && magnitude != f32_infinity);
-    return magnitude > f32_infinity ? u32(to.nan()) : finish_float(to, code, negative, stops_at_largest);
 }
 
-template <class Dst, Round R, bool Saturate, int N, class Noise = NoNoise>
-CASTIRON_FN Vec<Dst, N> round_each_f32(Vec<f32, N> v, Noise noise = {}) {
+// f32, other than NaN, to a float of at most 16 bits, in any mode.
+template <class Dst, Round R, bool Saturate>
+CASTIRON_FN u32 round_f32(u32 bits, int noise) {
+    constexpr Format to = format<Dst>();
+    const Rounding rounding{R, noise};
+    const bool negative = to.is_signed() && (bits & f32_sign);
+    if constexpr (is_same<Dst, bf16>) {
+        const u32 code = (bits + rounding.increment(16, negative, bits >> 16 & 1)) >> 16;
+        return code - (Saturate && (code & 0x7fff) == to.largest() + 1);
+    } else {
+        // f16 gets more fraction than f32 has: 16 bits for the noise and a sticky one.
+        constexpr int point = greater(23 - to.mantissa, 17);
+        const u32 fixed = code_with_fraction<Dst, R, point>(bits);
+        const bool odd = to.kind == Kind::Scale || (fixed >> point & 1);
+        const u32 code = (fixed + rounding.increment(point, negative, odd)) >> point;
+        const bool stops_at_largest = Saturate || (rounding.truncates(negative) && (bits & ~f32_sign) != f32_infinity);
+        return finish_float(to, code, negative, stops_at_largest);
+    }
+}
+
+template <class Dst, Round R, bool Saturate, bool MayBeNan, int N, class Noise>
+CASTIRON_FN Vec<Dst, N> round_each_f32(Vec<f32, N> v, Noise noise) {
+    constexpr u32 nan = u32(format<Dst>().nan());
     Vec<u32, N> lanes;
     CASTIRON_UNROLL
     for (int i = 0; i < N; ++i) {
-        lanes.words[i] = round_f32<Dst, Saturate>(v.words[i], {R, int(noise.lane(i))});
+        const u32 code = round_f32<Dst, R, Saturate>(v.words[i], int(noise.lane(i)));
+        lanes.words[i] = MayBeNan && is_nan(v.get(i)) ? nan : code;
     }
     return pack<Dst>(lanes);
 }
 
+// Adds the noise, or else a half, to each magnitude, so that truncating it to an integer is the rounding.
+template <int N, class Noise>
+CASTIRON_FN Vec<f32, N> nudge(Vec<f32, N> v, Noise noise) {
+    CASTIRON_UNROLL
+    for (int i = 0; i < N; ++i) {
+        const u32 step = to_bits(f32(is_same<Noise, NoNoise> ? 0x8000 : int(noise.lane(i)))) | (v.words[i] & f32_sign);
+        v.words[i] = ptx::multiply_add<Round::TowardZero>(step, f32_power_of_two(-16), v.words[i]);
+    }
+    return v;
+}
+
 // f32 to a signed float of at most 8 bits, nearest-even. Adding a number whose last place is the target's last place
 // makes the float unit do the rounding; signs are then put on four at a time.
-template <class Dst, bool Saturate, int N>
+template <class Dst, bool Saturate, bool MayBeNan, int N>
 CASTIRON_FN Vec<Dst, N> round_by_adding(Vec<f32, N> v) {
-    using ptx::f32_op;
-    using ptx::Op;
     constexpr Format to = format<Dst>();
     constexpr int dropped = 23 - to.mantissa;
     constexpr u32 limit = (u32(to.largest() + !Saturate) << dropped) + f32_rebias(to);
@@ -147,11 +175,11 @@ CASTIRON_FN Vec<Dst, N> round_by_adding(Vec<f32, N> v) {
     CASTIRON_UNROLL
     for (int i = 0; i < N; ++i) {
         // NaN becomes +limit, which is right as it is for a format without NaN.
-        signs.words[i] = to.kind == Kind::Finite ? f32_op<Op::Min>(v.words[i], limit) : v.words[i];
-        const u32 magnitude = f32_op<Op::Min>(f32_op<Op::Abs>(signs.words[i]), limit);
+        signs.words[i] = MayBeNan && to.kind == Kind::Finite ? ptx::minimum(v.words[i], limit) : v.words[i];
+        const u32 magnitude = ptx::minimum(ptx::absolute(signs.words[i]), limit);
         const u32 binade = greater(magnitude & f32_infinity, least_normal);
-        codes.words[i] = f32_op<Op::Fma>(binade, lift, magnitude) + (binade >> dropped);
-        if constexpr (to.kind == Kind::Ieee || (Saturate && to.kind != Kind::Finite)) {
+        codes.words[i] = ptx::multiply_add<Round::NearestEven>(binade, lift, magnitude) + (binade >> dropped);
+        if constexpr (MayBeNan && (to.kind == Kind::Ieee || (Saturate && to.kind != Kind::Finite))) {
             if (is_nan(v.get(i))) codes.words[i] = u32(to.nan());
         }
     }
@@ -166,18 +194,21 @@ CASTIRON_FN Vec<Dst, N> round_by_adding(Vec<f32, N> v) {
     return result;
 }
 
-template <class Dst, Round R, bool Saturate, int N>
-CASTIRON_FN Vec<Dst, N> narrow(Vec<f32, N> v) {
+// Stochastic rounding comes here as NearestAway, which is what noise of 0x8000 gives.
+template <class Dst, Round R, bool Saturate, bool MayBeNan, int N, class Noise = NoNoise>
+CASTIRON_FN Vec<Dst, N> narrow(Vec<f32, N> v, [[maybe_unused]] Noise noise = {}) {
     if constexpr (is_same<Dst, f32>) {
         return limit_infinities<Saturate>(v);
     } else if constexpr (is_direct(DType::f32, dtype_of<Dst>, R, CASTIRON_ISA)) {
         return direct<Dst, R, Saturate>(v);
+    } else if constexpr (CASTIRON_ISA && !is_float<Dst>) {
+        return direct<Dst, Round::TowardZero, true>(nudge(v, noise));
     } else if constexpr (!is_float<Dst> || is_same<Dst, f64>) {
-        return recode_each<Dst, R, Saturate>(v);
+        return recode_each<Dst, R, Saturate>(v, noise);
     } else if constexpr (CASTIRON_ISA && R == Round::NearestEven && sizeof(Dst) == 1 && !is_same<Dst, f8e8m0>) {
-        return round_by_adding<Dst, Saturate>(v);
+        return round_by_adding<Dst, Saturate, MayBeNan>(v);
     } else {
-        return round_each_f32<Dst, R, Saturate>(v);
+        return round_each_f32<Dst, R, Saturate, MayBeNan>(v, noise);
     }
 }
 

@@ -26,8 +26,12 @@ template <bool Condition, class Yes, class No> struct Choice { using Type = Yes;
 template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
 template <bool Condition, class Yes, class No> using Select = typename Choice<Condition, Yes, No>::Type;
 
-// A type that the caster accepts is `count` elements of format `dtype`. It is left undefined for any other.
-template <class T> struct Traits;
+// A type that the caster accepts is `count` elements of format `dtype`.
+template <class T>
+struct Traits {
+    static_assert(sizeof(T) == 0, "castiron does not know this type. Is it a vendor's, whose header must come first?");
+};
+template <class T> struct Traits<const T> : Traits<T> {};
 
 template <DType D, class E, int N = 1>
 struct Holds {
@@ -73,7 +77,7 @@ CASTIRON_HOLDS(::__nv_bfloat16, bf16, 1) CASTIRON_HOLDS(::__nv_bfloat162, bf16, 
 CASTIRON_HOLDS(::__nv_fp8_e4m3, f8e4m3, 1) CASTIRON_HOLDS(::__nv_fp8_e5m2, f8e5m2, 1)
 CASTIRON_HOLDS(::__nv_fp8x2_e4m3, f8e4m3, 2) CASTIRON_HOLDS(::__nv_fp8x2_e5m2, f8e5m2, 2)
 CASTIRON_HOLDS(::__nv_fp8x4_e4m3, f8e4m3, 4) CASTIRON_HOLDS(::__nv_fp8x4_e5m2, f8e5m2, 4)
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 CASTIRON_HOLDS(::__nv_fp8_e8m0, f8e8m0, 1) CASTIRON_HOLDS(::__nv_fp8x2_e8m0, f8e8m0, 2)
 CASTIRON_HOLDS(::__nv_fp8x4_e8m0, f8e8m0, 4)
 #endif
@@ -92,10 +96,12 @@ CASTIRON_FN constexpr Format format() {
 
 template <int Bytes>
 CASTIRON_FN void copy_bytes(void* to, const void* from) {
-#if defined(__CUDACC_RTC__) || defined(__NVCC__) || defined(_MSC_VER)
+#if defined(__CUDACC_RTC__) || defined(__NVCC__)
     memcpy(to, from, Bytes);
-#else
+#elif defined(__GNUC__) || defined(__clang__)
     __builtin_memcpy(to, from, Bytes);
+#else
+    for (int i = 0; i < Bytes; ++i) static_cast<u8*>(to)[i] = static_cast<const u8*>(from)[i];
 #endif
 }
 

@@ -174,7 +174,8 @@ CASTIRON_FN Vec<Dst, N> pack(Unpacked<Dst, N> lanes) {
             constexpr u32 selector = 0x40 + 0x11 * Byte;
             v.words[i] = permute(lanes.words[4 * i], lanes.words[4 * i + 1], selector);
             if constexpr (N > 2) {
-                v.words[i] = permute(v.words[i], permute(lanes.words[4 * i + 2], lanes.words[4 * i + 3], selector), 0x5410);
+                const u32 above = permute(lanes.words[4 * i + 2], lanes.words[4 * i + 3], selector);
+                v.words[i] = permute(v.words[i], above, 0x5410);
             }
         }
     }
