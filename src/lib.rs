@@ -7,12 +7,18 @@ pub mod cuda;
 mod dtype;
 mod error;
 #[cfg(feature = "std")]
+mod expr;
+#[cfg(feature = "std")]
 mod layout;
 #[cfg(feature = "std")]
 mod plan;
 #[cfg(feature = "std")]
 mod program;
 mod scalar;
+#[cfg(feature = "std")]
+mod settings;
+#[cfg(feature = "std")]
+mod tensor;
 mod slice;
 
 pub use dtype::{DType, Element, F4E2M1, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, I4, U4};
@@ -22,6 +28,19 @@ pub use half::{bf16, f16};
 pub use layout::{Dim, INFER, Order, TensorSpec};
 #[cfg(feature = "std")]
 pub use plan::Plan;
+#[cfg(feature = "std")]
+pub use {
+    expr::{Expr, eval_all, eval_all_into},
+    program::Program,
+    tensor::{Device, Dyn, DynTensor, Tensor, TensorView, TensorViewMut},
+};
+
+/// The bounds that appear in the signatures of tensors and expressions. All are sealed, and none needs importing to be used.
+#[cfg(feature = "std")]
+pub mod traits {
+    pub use crate::expr::{Bound, Operand, Outputs};
+    pub use crate::tensor::kind::{Arithmetic, Bitwise, Float, Integer, Kind};
+}
 pub use scalar::{Mode, Number, Overflow, Round, cast, cast_with, clip};
 pub use slice::{cast_array, cast_array_with, cast_in_place, cast_into, cast_into_with, clip_array, clip_in_place, clip_into};
 

@@ -69,8 +69,8 @@ pub(crate) trait Backend: Any + fmt::Display + Send + Sync {
 pub(crate) trait Buffer: Any + Send + Sync {
     fn memory(&self) -> Memory<'_>;
 
-    /// Waits until no device reads this host memory, so that it can be written.
-    fn wait_for_readers(&self) -> Result<()> {
+    /// Called before a write. Pinned memory waits for the copies that read it, and read-only memory refuses.
+    fn claim_for_writing(&self) -> Result<()> {
         Ok(())
     }
 }

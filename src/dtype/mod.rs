@@ -141,6 +141,12 @@ impl DType {
         self.bits().div_ceil(8) as usize
     }
 
+    /// The room that an element takes in a tensor.
+    #[cfg(feature = "std")]
+    pub(crate) const fn packed_bits(self) -> u32 {
+        self.bits().next_power_of_two()
+    }
+
     /// Drops what carries no value from a stored pattern: unused bits, and all of a `bool` but its truth.
     #[inline(always)]
     pub(crate) const fn canonical(self, bits: u64) -> u64 {

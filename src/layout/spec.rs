@@ -67,6 +67,8 @@ impl fmt::Display for Dim {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorSpec {
     dtype: DType,
+    /// The room that an element takes, which for a 4-bit type is 8 in a caller's buffer.
+    stored_bits: u32,
     dims: Dims<Dim>,
     /// The layout when every axis is at its longest.
     largest: Layout,
@@ -86,19 +88,19 @@ impl TensorSpec {
     }
 
     pub(crate) fn dense(dtype: DType, dims: Dims<Dim>, largest: Layout) -> Self {
-        Self { dtype, dims, largest, has_fixed_strides: false }
+        Self { dtype, stored_bits: dtype.packed_bits(), dims, largest, has_fixed_strides: false }
     }
 
-    pub(crate) fn of(dtype: DType, layout: &Layout) -> Self {
+    pub(crate) fn of(dtype: DType, stored_bits: u32, layout: &Layout) -> Self {
         let dims = layout.shape().iter().map(|&len| len.into()).collect();
         let largest = layout.rebased(if layout.is_empty() { layout.offset() } else { layout.span().start });
-        Self { dtype, dims, largest, has_fixed_strides: !layout.is_dense() }
+        Self { dtype, stored_bits, dims, largest, has_fixed_strides: !layout.is_dense() }
     }
 
     /// The same tensor, dense in another axis order.
     pub fn with_order(self, order: Order<'_>) -> Result<Self> {
         let largest = Layout::of_result(self.largest.shape(), order, std::slice::from_ref(&self.largest))?;
-        Ok(Self::dense(self.dtype, self.dims, largest))
+        Ok(Self { largest, has_fixed_strides: false, ..self })
     }
 
     /// The same tensor with strides, in elements, that do not change with its size.
@@ -120,6 +122,10 @@ impl TensorSpec {
     /// The strides, in elements, when every axis is at its longest.
     pub fn strides(&self) -> &[isize] {
         self.largest.strides()
+    }
+
+    pub(crate) fn stored_bits(&self) -> u32 {
+        self.stored_bits
     }
 
     /// The layout at one of the shapes described.

@@ -61,6 +61,35 @@ impl Layout {
         (0..).zip(ranges).try_fold(self.clone(), |view, (axis, range)| view.slice(axis, range.clone(), 1))
     }
 
+    /// Cuts a range of a dense layout's addresses into windows, at most two for each axis.
+    pub fn windows_over(&self, addresses: Range<usize>) -> Vec<Vec<Range<usize>>> {
+        let (order, mut windows) = (self.axis_order(), Vec::new());
+        let (mut at, end) = (addresses.start - self.offset, addresses.end - self.offset);
+        while at < end {
+            let mut window: Vec<_> = self.shape.iter().map(|&len| 0..len).collect();
+            let mut taken = 1;
+            for &axis in order.iter().filter(|&&axis| self.shape[axis] > 1) {
+                let (len, stride) = (self.shape[axis], self.strides[axis] as usize);
+                let index = at / stride % len;
+                let whole_steps = if at.is_multiple_of(stride) { ((end - at) / stride).min(len - index) } else { 0 };
+                window[axis] = index..index + whole_steps.max(1);
+                if whole_steps > 0 {
+                    taken = whole_steps * stride;
+                    break;
+                }
+            }
+            windows.push(window);
+            at += taken;
+        }
+        windows
+    }
+
+    /// The same view with each repeating axis cut to length 1.
+    pub fn without_repeats(&self) -> Self {
+        let shape = self.axes().map(|(len, stride)| if stride == 0 { len.min(1) } else { len }).collect();
+        Self { shape, ..self.clone() }
+    }
+
     /// NumPy's rule: axes match from the last one, and an axis of length 1 repeats.
     pub fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         element_count(shape)?;

@@ -15,7 +15,7 @@ pub struct Plan {
     /// none is shorter than 2.
     pub(crate) shape: Dims<usize>,
     /// The inputs, then the outputs, then one track for each `Step::Position`.
-    pub(crate) tracks: SmallVec<[Track; 2]>,
+    pub(crate) tracks: SmallVec<[Track; 3]>,
     inputs: usize,
     outputs: usize,
 }
@@ -148,6 +148,18 @@ impl Plan {
 
     pub(crate) fn positions(&self) -> &[Track] {
         &self.tracks[self.inputs + self.outputs..]
+    }
+
+    /// Whether the two differ only in lengths, strides and offsets.
+    pub(crate) fn loops_like(&self, other: &Self) -> bool {
+        let manner = |track: &Track| (track.bits, track.access);
+        (self.kind, self.shape.len()) == (other.kind, other.shape.len())
+            && self.tracks.iter().map(manner).eq(other.tracks.iter().map(manner))
+    }
+
+    /// Whether every output narrower than a device's smallest store ascends, as a job requires.
+    pub(crate) fn suits_stores_of(&self, bits: u32) -> bool {
+        self.outputs().iter().all(|track| track.bits >= bits || self.ascends(track))
     }
 
     /// Whether a track's addresses rise in loop order. The first output's always do.

@@ -13,10 +13,10 @@ pub(crate) type Args = SmallVec<[NodeId; 4]>;
 
 /// A function of one element from each input. It holds no size, stride or scalar value, so it is a cache key.
 ///
-/// The first nodes are `Step::Input` 0, 1 and so on. Every node is used, and follows its arguments.
+/// The first nodes are `Step::Input` 0, 1 and so on. Every other node is used, and follows its arguments.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
-    pub nodes: SmallVec<[Node; 4]>,
+    pub nodes: SmallVec<[Node; 6]>,
     /// Any node may be an output, and may be so more than once.
     pub outputs: Args,
 }
@@ -80,6 +80,32 @@ impl Kernel {
     pub fn push(&mut self, dtype: DType, step: Step, args: &[NodeId]) -> NodeId {
         self.nodes.push(Node { dtype, step, args: Args::from_slice(args) });
         self.nodes.len() as NodeId - 1
+    }
+
+    /// The part that computes one of the outputs. It takes the same inputs, scalars and positions.
+    pub fn only_output(&self, index: usize) -> Self {
+        let mut kernel = Self { nodes: self.nodes.clone(), outputs: smallvec![self.outputs[index]] };
+        kernel.drop_unused();
+        kernel
+    }
+
+pub(super) fn drop_unused(&mut self) {
+    let is_live = super::live_nodes(self.nodes.iter().map(|node| &node.args), &self.outputs);
+    let mut renumbered = Vec::with_capacity(is_live.len());
+    for (mut node, is_live) in std::mem::take(&mut self.nodes).into_iter().zip(is_live) {
+        renumbered.push(self.nodes.len() as NodeId);
+        // Inputs stay, because operands are matched to them by place.
+        if is_live || matches!(node.step, Step::Input(_)) {
+            node.args.iter_mut().for_each(|arg| *arg = renumbered[*arg as usize]);
+            self.nodes.push(node);
+        }
+    }
+    self.outputs.iter_mut().for_each(|output| *output = renumbered[*output as usize]);
+}
+
+    /// Whether every back end can run this, to the same bits.
+    pub fn only_casts_and_clips(&self) -> bool {
+        self.nodes.iter().all(|node| matches!(node.step, Step::Input(_) | Step::Scalar(_) | Step::Cast(_) | Step::Op(Primitive::Clip)))
     }
 
     pub fn node(&self, id: NodeId) -> &Node {

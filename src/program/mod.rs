@@ -1,10 +1,22 @@
 //! What to compute, with run-time types and no device.
 
+mod composite;
+mod infer;
 mod kernel;
+mod lower;
 mod op;
+#[cfg(feature = "serde")]
+mod stored;
+mod term;
 
-pub(crate) use kernel::{Kernel, Node, NodeId, Step};
-pub(crate) use op::{Domain, Primitive};
+pub(crate) use infer::longest;
+pub(crate) use kernel::{Args, Kernel, Node, NodeId, Step};
+pub(crate) use op::{Composite, Domain, Op, Primitive};
+pub(crate) use term::{Operation, Term};
+
+use crate::dtype::DType;
+use crate::error::{Error, List, Result};
+use std::fmt;
 
 pub(crate) const MAX_INPUTS: usize = 24;
 pub(crate) const MAX_OUTPUTS: usize = 8;
@@ -12,3 +24,131 @@ pub(crate) const MAX_SCALARS: usize = 256;
 pub(crate) const MAX_NODES: usize = 1024;
 /// Stochastic casts in one program. Each adds a position track to the plan.
 pub(crate) const MAX_POSITIONS: usize = 8;
+
+/// An elementwise computation as a value, apart from any data or device.
+///
+/// A program has at most 24 inputs, 8 outputs, 256 scalars, 8 stochastic casts and 1024 nodes in all.
+///
+/// ```
+/// # use castiron::{Expr, F8E4M3, Program, Tensor};
+/// let scaled = (Expr::<f32>::input(0) * 0.5).cast::<F8E4M3>();
+/// let program = Program::new([scaled.into_dyn()])?;
+/// assert_eq!(program.to_string(), "%0: f32 = input 0\n%1: f32 = 0.5\n%2: f32 = mul(%0, %1)\n%3: f8e4m3 = cast(%2)\nreturn %3");
+///
+/// let x = Tensor::from_vec(vec![2.0f32, 4.0], [2])?;
+/// assert_eq!(program.run(&[x.into_dyn()])?[0].to_bytes()?, [0x38, 0x40]);
+/// # Ok::<(), castiron::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Program {
+    terms: Vec<Term>,
+    outputs: Args,
+    pub(crate) lowered: lower::Lowered,
+    /// False while it holds device code that was read from storage and that nobody has vouched for.
+    is_trusted: bool,
+}
+
+impl Program {
+    /// Checks everything about the terms, which may come from a file.
+    pub(crate) fn from_terms(terms: Vec<Term>, outputs: Args) -> Result<Self> {
+        let count = |wanted: fn(&Operation) -> bool| terms.iter().filter(|term| wanted(&term.operation)).count();
+        let inputs = count(|operation| matches!(operation, Operation::Input(_)));
+        for (what, count, limit) in [
+            ("nodes in one program", terms.len(), MAX_NODES),
+            ("inputs to one program", inputs, MAX_INPUTS),
+            ("outputs from one program", outputs.len(), MAX_OUTPUTS),
+            ("scalars in one program", count(|operation| matches!(operation, Operation::Scalar(_))), MAX_SCALARS),
+            ("stochastic casts in one program", count(|operation| matches!(operation, Operation::StochasticCast(_))), MAX_POSITIONS),
+        ] {
+            if count > limit {
+                return Err(Error::Limit { what, limit });
+            }
+        }
+        if outputs.is_empty() || outputs.iter().any(|&id| id as usize >= terms.len()) {
+            let reason = format!("{outputs:?} must name one or more of the {} nodes", terms.len());
+            return Err(Error::Program { node: "the outputs".into(), reason });
+        }
+        let mut input_dtypes = vec![None; inputs];
+        for (id, term) in terms.iter().enumerate() {
+            term.check(&terms[..id]).map_err(|reason| term.error(id, reason))?;
+            if let Operation::Input(index) = term.operation
+                && input_dtypes.get_mut(index).is_none_or(|slot| slot.replace(term.dtype).is_some())
+            {
+                return Err(term.error(id, format!("the {inputs} inputs must be numbered from 0, each with one type")));
+            }
+        }
+        if let Some(id) = live_nodes(terms.iter().map(|term| &term.args), &outputs).iter().position(|is_live| !is_live) {
+            return Err(terms[id].error(id, "no output depends on it".into()));
+        }
+        let lowered = lower::lower(&terms, &outputs, input_dtypes.into_iter().flatten())?;
+        Ok(Self { terms, outputs, lowered, is_trusted: true })
+    }
+
+    /// The type of each input.
+    pub fn input_dtypes(&self) -> Vec<DType> {
+        self.lowered.kernel.input_dtypes().collect()
+    }
+
+    /// The type of each output.
+    pub fn output_dtypes(&self) -> Vec<DType> {
+        self.lowered.kernel.output_dtypes().collect()
+    }
+
+    /// Allows the custom operations of a deserialised program to run, which they refuse to do until then.
+    ///
+    /// # Safety
+    /// Each must meet the conditions of [`Expr::custom`](crate::Expr::custom).
+    pub unsafe fn trust_device_code(self) -> Self {
+        Self { is_trusted: true, ..self }
+    }
+
+    /// The same program with all but one output discarded.
+    pub(crate) fn only_output(&self, index: usize) -> Self {
+        let mut program = self.clone();
+        program.outputs = Args::from_elem(self.outputs[index], 1);
+        program.lowered.kernel = self.lowered.kernel.only_output(index);
+        program
+    }
+
+    pub(crate) fn check_trusted(&self) -> Result<()> {
+        match self.terms.iter().position(|term| matches!(term.operation, Operation::Custom(_))) {
+            Some(id) if !self.is_trusted => {
+                Err(self.terms[id].error(id, "stored device code runs only after `Program::trust_device_code`".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Which nodes the roots depend on. Each node's arguments come before it.
+fn live_nodes<'a>(args: impl DoubleEndedIterator<Item = &'a Args> + ExactSizeIterator, roots: &[NodeId]) -> Vec<bool> {
+    let mut is_live = vec![false; args.len()];
+    roots.iter().for_each(|&id| is_live[id as usize] = true);
+    for (id, args) in args.enumerate().rev() {
+        if is_live[id] {
+            args.iter().for_each(|&arg| is_live[arg as usize] = true);
+        }
+    }
+    is_live
+}
+
+impl PartialEq for Program {
+    fn eq(&self, other: &Self) -> bool {
+        self.terms == other.terms && self.outputs == other.outputs
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (id, term) in self.terms.iter().enumerate() {
+            writeln!(f, "%{id}: {term}")?;
+        }
+        write!(f, "return {}", List(self.outputs.iter().map(|id| format!("%{id}"))))
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -140,6 +140,7 @@ operations! {
         Ge "ge" 2 Ordered -> bool,
         IsNan "is_nan" 1 Ordered -> bool,
         IsFinite "is_finite" 1 Ordered -> bool,
+        /// `(x, for NaN, for +∞, for −∞)`.
         NanToNum "nan_to_num" 4 Stored,
     }
 }
@@ -151,6 +152,11 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    /// The result's type, for operands of this one.
+    pub fn result(self, operands: DType) -> DType {
+        if self.signature().is_predicate { DType::Bool } else { operands }
+    }
+
     pub fn signature(self) -> Signature {
         match self {
             Self::Primitive(op) => op.signature(),

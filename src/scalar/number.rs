@@ -1,7 +1,7 @@
 //! One value whose type is known only at run time.
 
 use super::exact::Exact;
-use super::{Conversion, Mode, Round, cast_bits, decimal};
+use super::{Conversion, Mode, cast_bits, decimal};
 use crate::dtype::{DType, Element, from_raw, to_raw, with_element};
 use crate::error::{Error, Excerpt, Result};
 use core::{cmp::Ordering, fmt, str::FromStr};
@@ -46,6 +46,12 @@ impl Number {
         matches!(self.exact(), Exact::Nan)
     }
 
+    /// `None` for a number read from text.
+    #[cfg(feature = "std")]
+    pub(crate) const fn dtype(self) -> Option<DType> {
+        if let Form::Typed(dtype, _) = self.0 { Some(dtype) } else { None }
+    }
+
     const fn exact(self) -> Exact {
         match self.0 {
             Form::Typed(dtype, bits) => Exact::decode(bits, dtype),
@@ -54,7 +60,7 @@ impl Number {
     }
 
     /// This number as a clip's lower or upper bound: the type's extreme if it excludes nothing, or else rounded inward.
-    #[cfg_attr(not(feature = "std"), expect(dead_code))]
+    #[cfg(feature = "std")]
     pub(crate) fn to_bound(self, dtype: DType, is_min: bool) -> Result<u64> {
         let (least, greatest) = dtype.format().extremes();
         if self.is_nan() {
@@ -66,14 +72,14 @@ impl Number {
             _ if self <= Self::from_bits(dtype, least) && (is_min || !dtype.format().has_infinity()) => least,
             _ if self >= Self::from_bits(dtype, greatest) && (!is_min || !dtype.format().has_infinity()) => greatest,
             _ => {
-                let inward = Mode::SATURATE.round(if is_min { Round::Up } else { Round::Down });
+                let inward = Mode::SATURATE.round(if is_min { super::Round::Up } else { super::Round::Down });
                 self.to_bits(if dtype == DType::Bool { DType::U8 } else { dtype }, inward)
             }
         })
     }
 
     /// This number as an operand: the nearest value of a float type, or exactly a value of another.
-    #[cfg_attr(not(feature = "std"), expect(dead_code))]
+    #[cfg(feature = "std")]
     pub(crate) fn to_operand(self, dtype: DType) -> Option<u64> {
         let bits = self.to_bits(dtype, Mode::new());
         (dtype.is_float() || Self::from_bits(dtype, bits) == self).then_some(bits)

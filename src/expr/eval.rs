@@ -1,0 +1,165 @@
+//! Evaluating expressions.
+
+use super::Expr;
+use super::tree::{Flattened, Source, Tree, flatten};
+use crate::error::Result;
+use crate::layout::Order;
+use crate::plan::Plan;
+use crate::program::Program;
+use crate::tensor::kind::Kind;
+use crate::tensor::{Device, Dyn, Pass, Raw, Tensor, TensorViewMut};
+
+impl Flattened<'_> {
+    /// The program over its own tensors.
+    pub fn pass(&self) -> Result<Pass<'_>> {
+        self.program.bind(self.tensors.iter().copied(), None)
+    }
+}
+
+impl<T: Kind> Expr<'_, T> {
+    pub(crate) fn flatten(&self) -> Result<Flattened<'_>> {
+        flatten(&[&self.tree], None)
+    }
+
+    /// Runs into a new tensor on the inputs' device, in their axis order.
+    pub fn eval(&self) -> Result<Tensor<T>> {
+        self.eval_ordered(Order::Keep)
+    }
+
+    /// [`eval`](Self::eval) with a chosen axis order.
+    pub fn eval_ordered(&self, order: Order<'_>) -> Result<Tensor<T>> {
+        let flattened = self.flatten()?;
+        let pass = flattened.pass()?;
+        Ok(Tensor::from_raw(pass.run(&pass.result_layout(order)?)?.remove(0)))
+    }
+
+    /// Runs into a new tensor on any device: a transfer with a cast, a clip or a new layout on the way.
+    ///
+    /// Casts and clips run on the side that leaves fewer bytes to cross the bus. Arithmetic runs where the inputs are.
+    ///
+    /// ```
+    /// # use castiron::{Device, Order, Tensor, bf16};
+    /// let x = Tensor::from_vec(vec![1.0f32; 6], [2, 3])?;
+    /// let y = x.lazy().cast::<bf16>().eval_on(&Device::auto(), Order::ColumnMajor)?;
+    /// assert_eq!(y.strides(), [1, 2]);
+    /// # Ok::<(), castiron::Error>(())
+    /// ```
+    pub fn eval_on(&self, device: &Device, order: Order<'_>) -> Result<Tensor<T>> {
+        let flattened = self.flatten()?;
+        let pass = flattened.pass()?;
+        pass.run_on(device, pass.result_layout(order)?).map(Tensor::from_raw)
+    }
+
+    /// Runs into an existing view on the inputs' device, to whose shape the result broadcasts. Allocates no device memory.
+    pub fn eval_into(&self, destination: &mut TensorViewMut<'_, T>) -> Result<()> {
+        // SAFETY: a mutable view is exclusive, and this one is borrowed mutably.
+        unsafe { write(&[&self.tree], &[&destination.raw]) }
+    }
+
+    /// The loop that [`eval_ordered`](Self::eval_ordered) would run.
+    ///
+    /// ```
+    /// # use castiron::{Order, Tensor};
+    /// let x = Tensor::from_vec(vec![0u8; 6], [2, 3])?.transpose(0, 1)?;
+    /// assert!(x.lazy().plan(Order::Keep)?.to_string().starts_with("flat loop over [6]"));
+    /// # Ok::<(), castiron::Error>(())
+    /// ```
+    pub fn plan(&self, order: Order<'_>) -> Result<Plan> {
+        let flattened = self.flatten()?;
+        let pass = flattened.pass()?;
+        let inputs: Vec<_> = pass.inputs.iter().map(|input| (&input.layout, input.bits)).collect();
+        Ok(Plan::new(&inputs, &[(&pass.result_layout(order)?, self.dtype().packed_bits())], &pass.positions))
+    }
+}
+
+impl<T: Kind> TensorViewMut<'_, T> {
+    /// Replaces the elements, in place, with an expression of their old values.
+    pub fn update<'a>(&mut self, expression: impl FnOnce(Expr<'a, T>) -> Expr<'a, T>) -> Result<()> {
+        let old = Tree::leaf(self.raw.dtype, Source::Destination);
+        let new = expression(Expr::new(old.clone()));
+        let Flattened { program, tensors } = flatten(&[&new.tree], Some(&old))?;
+        let reads_old = program.lowered.kernel.input_dtypes().count() > tensors.len();
+        let inputs = reads_old.then_some(&self.raw).into_iter().chain(tensors.iter().copied());
+        // SAFETY: a mutable view is exclusive. It is read only as input 0, in its own layout, and is the only output.
+        unsafe { program.write(inputs, &[&self.raw]) }
+    }
+}
+
+impl Program {
+    /// The program that computes these expressions in one pass.
+    ///
+    /// Each [`Expr::input`] keeps its number. Tensors become the inputs after those, in the order of their first use.
+    pub fn new<'a>(outputs: impl IntoIterator<Item = Expr<'a, Dyn>>) -> Result<Self> {
+        let outputs: Vec<_> = outputs.into_iter().map(|output| output.tree).collect();
+        Ok(flatten(&outputs.iter().collect::<Vec<_>>(), None)?.program)
+    }
+}
+
+/// # Safety
+/// Nothing else may use the outputs, which must be writable.
+unsafe fn write(roots: &[&Tree<'_>], outputs: &[&Raw<'_>]) -> Result<()> {
+    let Flattened { program, tensors } = flatten(roots, None)?;
+    // SAFETY: passed on to the caller.
+    unsafe { program.write(tensors.iter().copied(), outputs) }
+}
+
+/// Evaluates a tuple of expressions of one shape in one pass, computing what they share once.
+///
+/// ```
+/// # use castiron::{Tensor, bf16};
+/// let x = Tensor::from_vec(vec![1.0f32, f32::NAN], [2])?.lazy();
+/// let (narrow, bad) = castiron::eval_all((x.cast::<bf16>(), x.is_nan()))?;
+/// assert_eq!(bad.to_vec()?, [false, true]);
+/// # Ok::<(), castiron::Error>(())
+/// ```
+pub fn eval_all<O: Outputs>(outputs: O) -> Result<O::Tensors> {
+    outputs.eval(sealed::Token)
+}
+
+/// [`eval_all`] into a tuple of existing views.
+pub fn eval_all_into<O: Outputs>(outputs: O, destinations: O::Views<'_>) -> Result<()> {
+    outputs.eval_into(destinations, sealed::Token)
+}
+
+mod sealed {
+    /// Keeps other crates from calling or implementing the methods that take it.
+    pub struct Token;
+}
+
+/// A tuple of two to four expressions. For more, use a [`Program`].
+pub trait Outputs {
+    /// A tuple with a [`Tensor`] for each.
+    type Tensors;
+    /// A tuple with a [`TensorViewMut`] for each.
+    type Views<'v>;
+
+    #[doc(hidden)]
+    fn eval(self, token: sealed::Token) -> Result<Self::Tensors>;
+    #[doc(hidden)]
+    fn eval_into(self, destinations: Self::Views<'_>, token: sealed::Token) -> Result<()>;
+}
+
+macro_rules! tuple_outputs {
+    ($($kind:ident $index:tt),*) => {
+        impl<$($kind: Kind),*> Outputs for ($(Expr<'_, $kind>,)*) {
+            type Tensors = ($(Tensor<$kind>,)*);
+            type Views<'v> = ($(TensorViewMut<'v, $kind>,)*);
+
+            fn eval(self, _: sealed::Token) -> Result<Self::Tensors> {
+                let flattened = flatten(&[$(&self.$index.tree),*], None)?;
+                let pass = flattened.pass()?;
+                let outputs = pass.run(&pass.result_layout(Order::Keep)?)?;
+                Ok(($(Tensor::from_raw(outputs[$index].clone()),)*))
+            }
+
+            fn eval_into(self, destinations: Self::Views<'_>, _: sealed::Token) -> Result<()> {
+                // SAFETY: mutable views are exclusive, and these are owned.
+                unsafe { write(&[$(&self.$index.tree),*], &[$(&destinations.$index.raw),*]) }
+            }
+        }
+    };
+}
+
+tuple_outputs!(A 0, B 1);
+tuple_outputs!(A 0, B 1, C 2);
+tuple_outputs!(A 0, B 1, C 2, D 3);

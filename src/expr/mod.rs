@@ -1,0 +1,167 @@
+//! Lazy expressions: the typed way to write a [`Program`](crate::Program).
+
+mod eval;
+mod operand;
+mod ops;
+mod tree;
+
+pub use eval::{Outputs, eval_all, eval_all_into};
+pub use operand::{Bound, Operand};
+pub(crate) use tree::Flattened;
+
+use crate::dtype::{DType, Element, to_raw};
+use crate::error::Error;
+use crate::layout::Order;
+use crate::program::Operation;
+use crate::scalar::Mode;
+use crate::tensor::kind::Kind;
+use crate::tensor::{Dyn, TensorView};
+use std::{fmt, marker::PhantomData};
+use tree::{Source, Tree};
+
+/// A chain of elementwise operations that has not run yet. Evaluating it is one pass over memory, with the same bits
+/// as running the steps one by one.
+///
+/// Operands have one type and broadcast as in NumPy. Building never fails: a mistake is reported by evaluation.
+/// Cloning is cheap, and a subexpression used twice is computed once.
+///
+/// ```
+/// # use castiron::{F8E4M3, Tensor};
+/// let x = Tensor::from_vec(vec![-2.0f32, 3.0, 900.0], [3])?;
+/// let q = (x.lazy() * 0.5).clip(-240.0, 240.0).cast::<F8E4M3>().eval()?;
+/// assert_eq!(q.cast::<f32>()?.to_vec()?, [-1.0, 1.5, 240.0]);
+/// # Ok::<(), castiron::Error>(())
+/// ```
+#[must_use = "an expression does nothing until it is evaluated"]
+pub struct Expr<'a, T: Kind> {
+    tree: Tree<'a>,
+    element: PhantomData<T>,
+}
+
+impl<'a, T: Kind> TensorView<'a, T> {
+    /// Starts an expression. A tensor of rank 0 serves as a scalar in device memory.
+    pub fn lazy(&self) -> Expr<'a, T> {
+        Expr::new(Tree::tensor(self.raw.clone()))
+    }
+}
+
+impl<'a, T: Element> Expr<'a, T> {
+    /// A value of rank 0. It is a kernel argument, so another value compiles nothing.
+    pub fn scalar(value: T) -> Self {
+        Self::new(Tree::scalar(T::DTYPE, to_raw(value)))
+    }
+
+    /// Stands for an input of a [`Program`](crate::Program). Inputs are numbered from 0, with none left out.
+    pub fn input(index: usize) -> Self {
+        Self::new(Expr::input_of(T::DTYPE, index).tree)
+    }
+
+    /// An operation written as a CUDA C++ expression of its arguments `x0`, `x1` and so on. Other devices refuse it.
+    ///
+    /// The arguments have the types of `castiron/caster.cuh`, and the result is cast to `T`.
+    /// A mistake in the code comes back as [`Error::Compile`].
+    ///
+    /// ```
+    /// # use castiron::{Expr, Tensor};
+    /// # let (a, b) = (Tensor::from_vec(vec![3.0f32], [1])?, Tensor::from_vec(vec![4.0f32], [1])?);
+    /// // SAFETY: the code only reads its arguments.
+    /// let length = unsafe { Expr::<f32>::custom("hypotf(x0, x1)", [a.lazy().into_dyn(), b.lazy().into_dyn()]) };
+    /// # Ok::<(), castiron::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// The code runs on the GPU unchecked. It must be one expression that depends only on its arguments, has no side
+    /// effects, and is defined for every value of them.
+    pub unsafe fn custom(code: &str, args: impl IntoIterator<Item = Expr<'a, Dyn>>) -> Self {
+        Self::new(Tree::apply(T::DTYPE, Operation::Custom(code.into()), args.into_iter().map(|arg| arg.tree)))
+    }
+}
+
+impl Expr<'_, Dyn> {
+    /// [`Expr::input`] with a type chosen at run time.
+    pub fn input_of(dtype: DType, index: usize) -> Self {
+        Self::new(Tree::leaf(dtype, Source::Operation(Operation::Input(index))))
+    }
+}
+
+impl<'a, T: Kind> Expr<'a, T> {
+    fn new(tree: Tree<'a>) -> Self {
+        Self { tree, element: PhantomData }
+    }
+
+    /// The type of the result.
+    pub fn dtype(&self) -> DType {
+        self.tree.dtype()
+    }
+
+    /// Forgets the element type until run time.
+    pub fn into_dyn(self) -> Expr<'a, Dyn> {
+        Expr::new(self.tree)
+    }
+
+    /// Checks that the element type is `U`.
+    pub fn typed<U: Element>(&self) -> Expr<'a, U> {
+        match self.dtype() {
+            found if found == U::DTYPE => Expr::new(self.tree.clone()),
+            found => Expr::new(Tree::failed(U::DTYPE, Error::DTypeMismatch { expected: U::DTYPE, found })),
+        }
+    }
+
+    /// Rounds once to `D`.
+    pub fn cast<D: Element>(&self) -> Expr<'a, D> {
+        self.cast_with(Mode::new())
+    }
+
+    /// [`cast`](Self::cast) with a choice of rounding and overflow.
+    pub fn cast_with<D: Element>(&self, mode: Mode) -> Expr<'a, D> {
+        self.cast_to(D::DTYPE, mode).typed()
+    }
+
+    /// [`cast_with`](Self::cast_with) to a type chosen at run time.
+    pub fn cast_to(&self, dtype: DType, mode: Mode) -> Expr<'a, Dyn> {
+        self.cast_from_offset(dtype, mode, Expr::scalar(mode.offset))
+    }
+
+    /// A stochastic [`cast_with`](Self::cast_with) that adds the one element of `counter` to the mode's offset when it
+    /// runs. Advance the counter inside a CUDA graph, and each replay draws new noise.
+    pub fn cast_with_counter<D: Element>(&self, mode: Mode, counter: &TensorView<'a, u64>) -> Expr<'a, D> {
+        match counter.reshape_view([0; 0], Order::RowMajor) {
+            Ok(counter) => self.cast_from_offset(D::DTYPE, mode, counter.lazy() + mode.offset).typed(),
+            Err(error) => Expr::new(Tree::failed(D::DTYPE, error)),
+        }
+    }
+
+    fn cast_from_offset(&self, dtype: DType, mode: Mode, offset: Expr<'a, u64>) -> Expr<'a, Dyn> {
+        let value = self.tree.clone();
+        Expr::new(match mode.seed {
+            Some(seed) => Tree::apply(dtype, Operation::StochasticCast(mode.overflow), [value, Tree::scalar(DType::U64, seed), offset.tree]),
+            None => Tree::apply(dtype, Operation::Cast(mode.round, mode.overflow), [value]),
+        })
+    }
+
+    /// The same bits as another type of that width, which may not be `bool`.
+    pub fn reinterpret<D: Element>(&self) -> Expr<'a, D> {
+        self.reinterpret_to(D::DTYPE).typed()
+    }
+
+    /// [`reinterpret`](Self::reinterpret) as a type chosen at run time.
+    pub fn reinterpret_to(&self, dtype: DType) -> Expr<'a, Dyn> {
+        Expr::new(Tree::apply(dtype, Operation::Reinterpret, [self.tree.clone()]))
+    }
+}
+
+impl<T: Kind> Clone for Expr<'_, T> {
+    fn clone(&self) -> Self {
+        Self::new(self.tree.clone())
+    }
+}
+
+/// Prints the program, or the mistake that evaluation would report.
+impl<T: Kind> fmt::Debug for Expr<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match crate::Program::new([self.clone().into_dyn()]) {
+            Ok(program) => program.fmt(f),
+            Err(error) => write!(f, "invalid expression: {error}"),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The nodes of a program as its author wrote them, and their typing rules.
+
+use super::{Args, Op, Primitive};
+use crate::dtype::DType;
+use crate::error::{Error, List};
+use crate::scalar::{Number, Overflow, Round};
+use std::{fmt, sync::Arc};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Term {
+    pub dtype: DType,
+    pub operation: Operation,
+    pub args: Args,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Operation {
+    Input(usize),
+    Scalar(u64),
+    Cast(Round, Overflow),
+    /// Takes the value, then a seed and an offset, which are `u64` and of rank 0.
+    StochasticCast(Overflow),
+    Reinterpret,
+    Op(Op),
+    Custom(Arc<str>),
+}
+
+impl Operation {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "input",
+            Self::Scalar(_) => "scalar",
+            Self::Cast(..) => "cast",
+            Self::StochasticCast(_) => "stochastic_cast",
+            Self::Reinterpret => "reinterpret",
+            Self::Op(op) => op.signature().name,
+            Self::Custom(_) => "custom",
+        }
+    }
+}
+
+impl Term {
+    /// Checks the term against those before it.
+    pub(super) fn check(&self, earlier: &[Self]) -> Result<(), String> {
+        let dtype_of = |&id: &u32| earlier.get(id as usize).map(|term| term.dtype).ok_or_else(|| format!("%{id} is not an earlier node"));
+        let args = self.args.iter().map(dtype_of).collect::<Result<smallvec::SmallVec<[DType; 8]>, _>>()?;
+        match (&self.operation, &args[..]) {
+            (&Operation::Scalar(bits), []) if bits != self.dtype.canonical(bits) => {
+                Err(format!("{bits:#x} is not a {} bit pattern", self.dtype))
+            }
+            (Operation::Reinterpret, [_]) if self.dtype == DType::Bool => Err("nothing reinterprets as bool".into()),
+            (Operation::Reinterpret, [from]) if from.bits() != self.dtype.bits() => {
+                Err(format!("{from} has {} bits but {} has {}", from.bits(), self.dtype, self.dtype.bits()))
+            }
+            (Operation::Custom(code), _) if code.contains('\0') => Err("the code holds a NUL".into()),
+            (Operation::Input(_) | Operation::Scalar(_), [])
+            | (Operation::Cast(..) | Operation::Reinterpret, [_])
+            | (Operation::StochasticCast(_), [_, DType::U64, DType::U64])
+            | (Operation::Custom(_), _) => Ok(()),
+            (&Operation::Op(op), _) if args.len() == op.signature().arity => self.check_op(op, &args),
+            _ => Err(format!("{} cannot take the arguments ({})", self.operation.name(), List(&args))),
+        }
+    }
+
+    fn check_op(&self, op: Op, args: &[DType]) -> Result<(), String> {
+        let operands = match args {
+            [DType::Bool, values @ ..] if op == Primitive::Select.into() => values,
+            [condition, ..] if op == Primitive::Select.into() => return Err(format!("the condition is {condition}, not bool")),
+            _ => args,
+        };
+        let (signature, dtype) = (op.signature(), operands[0]);
+        if operands.iter().any(|&other| other != dtype) {
+            Err(format!("the operands are {}; cast them to one type", List(operands)))
+        } else if !signature.domain.contains(dtype) {
+            Err(format!("{dtype} has no {}; cast it to a type that has", signature.name))
+        } else if self.dtype != op.result(dtype) {
+            Err(format!("the result is {}, not {}", op.result(dtype), self.dtype))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn error(&self, id: usize, reason: String) -> Error {
+        Error::Program { node: format!("`%{id}: {self}`"), reason }
+    }
+}
+
+impl fmt::Display for Term {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} = ", self.dtype)?;
+        let mut details: Vec<_> = self.args.iter().map(|id| format!("%{id}")).collect();
+        let (round, overflow) = match self.operation {
+            Operation::Input(index) => return write!(f, "input {index}"),
+            Operation::Scalar(bits) => return write!(f, "{}", Number::from_bits(self.dtype, bits)),
+            Operation::Cast(round, overflow) => (round, overflow),
+            Operation::StochasticCast(overflow) => (Round::Default, overflow),
+            _ => Default::default(),
+        };
+        details.extend((round != Round::Default).then(|| format!("round {round}")));
+        details.extend((overflow != Overflow::Default).then(|| format!("overflow {overflow}")));
+        if let Operation::Custom(code) = &self.operation {
+            details.push(format!("{code:?}"));
+        }
+        write!(f, "{}({})", self.operation.name(), List(&details))
+    }
+}

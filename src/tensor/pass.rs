@@ -1,0 +1,86 @@
+//! A kernel bound to its inputs, and its launch.
+
+use super::{Device, Raw};
+use crate::backend::{Job, Memory};
+use crate::error::Result;
+use crate::layout::{Dims, Layout, Order};
+use crate::plan::Plan;
+use crate::program::Kernel;
+use smallvec::SmallVec;
+use std::ops::Range;
+
+/// The inputs have the kernel's types, are on one device, and like the positions are broadcast to `shape`.
+#[derive(Clone)]
+pub(crate) struct Pass<'a> {
+    pub kernel: &'a Kernel,
+    pub scalars: &'a [u64],
+    pub inputs: Vec<Raw<'a>>,
+    pub positions: Vec<Layout>,
+    pub shape: Dims<usize>,
+}
+
+impl<'a> Pass<'a> {
+    /// `kernel` must be `Kernel::copy` of the source's type.
+    pub fn copy(kernel: &'a Kernel, source: Raw<'a>) -> Self {
+        Self { kernel, scalars: &[], shape: source.layout.shape().into(), inputs: vec![source], positions: Vec::new() }
+    }
+
+    /// Where the inputs are, if there are any.
+    pub fn device(&self) -> Option<&Device> {
+        self.inputs.first().map(|input| &input.device)
+    }
+
+    /// The same pass over a block of its elements.
+    pub fn window(&self, ranges: &[Range<usize>]) -> Result<Self> {
+        Ok(Self {
+            inputs: self.inputs.iter().map(|input| Ok(input.with_layout(input.layout.window(ranges)?))).collect::<Result<_>>()?,
+            positions: self.positions.iter().map(|layout| layout.window(ranges)).collect::<Result<_>>()?,
+            shape: ranges.iter().map(Range::len).collect(),
+            ..*self
+        })
+    }
+
+    pub fn result_layout(&self, order: Order<'_>) -> Result<Layout> {
+        let sources: SmallVec<[Layout; 2]> = self.inputs.iter().map(|input| input.layout.clone()).collect();
+        Layout::of_result(&self.shape, order, &sources)
+    }
+
+    /// Runs into new tensors beside the inputs.
+    pub fn run(&self, layout: &Layout) -> Result<Vec<Raw<'static>>> {
+        let device = self.device().cloned().unwrap_or_else(Device::cpu);
+        let allocate = |dtype| Raw::allocate(&device, dtype, layout.clone());
+        let outputs = self.kernel.output_dtypes().map(allocate).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the outputs are new.
+        unsafe { self.launch(&outputs.iter().collect::<SmallVec<[_; 2]>>())? };
+        Ok(outputs)
+    }
+
+    /// Runs into outputs that have the kernel's types and the pass's shape, on the first one's queue.
+    ///
+    /// # Safety
+    /// The outputs must be writable, and nothing else may use them, except as input 0 of a pass with one output.
+    pub unsafe fn launch(&self, outputs: &[&Raw<'_>]) -> Result<()> {
+        let device = &outputs[0].device;
+        let operands = || self.inputs.iter().chain(outputs.iter().copied());
+        operands().try_for_each(|operand| device.check_same(&operand.device))?;
+        outputs.iter().try_for_each(|output| output.layout.check_writable())?;
+        if outputs[0].layout.is_empty() {
+            return Ok(());
+        }
+        let layouts: SmallVec<[_; 4]> = operands().map(|operand| (&operand.layout, operand.bits)).collect();
+        let (sources, targets) = layouts.split_at(self.inputs.len());
+        let plan = Plan::new(sources, targets, &self.positions);
+        if !plan.suits_stores_of(device.backend.store_bits()) {
+            log::debug!("{}: narrow outputs in different orders take a pass each", self.kernel);
+            return outputs.iter().enumerate().try_for_each(|(index, output)| {
+                // SAFETY: as for all the outputs together.
+                unsafe { Pass { kernel: &self.kernel.only_output(index), ..self.clone() }.launch(&[output]) }
+            });
+        }
+        log::trace!("{} on {device}: {plan}", self.kernel);
+        let memory: SmallVec<[Memory<'_>; 4]> = operands().map(Raw::memory).collect();
+        // SAFETY: each layout lies within its memory, which is on this device. No output overlaps itself, narrow ones
+        // ascend, and the caller vouches that they overlap nothing else.
+        unsafe { device.backend.launch(&Job { kernel: self.kernel, scalars: self.scalars, plan: &plan, memory: &memory }) }
+    }
+}

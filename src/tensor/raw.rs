@@ -1,0 +1,143 @@
+//! A tensor without its static type: what every public tensor type wraps.
+
+use super::Device;
+use crate::backend::{Buffer, Memory, Place};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::layout::{Layout, shape_error};
+use std::{fmt, sync::Arc};
+
+#[derive(Clone)]
+pub(crate) enum Storage<'a> {
+    Owned(Arc<dyn Buffer>),
+    Borrowed(Memory<'a>),
+}
+
+/// The layout always lies within the storage, which is on the device.
+#[derive(Clone)]
+pub(crate) struct Raw<'a> {
+    pub storage: Storage<'a>,
+    pub device: Device,
+    pub dtype: DType,
+    /// The room that an element takes. A 4-bit type takes 8 in a caller's buffer of that type.
+    pub bits: u32,
+    pub layout: Layout,
+    /// The memory between the elements is someone else's, so no view may reach it.
+    pub has_foreign_gaps: bool,
+}
+
+impl Raw<'static> {
+    /// A new tensor with a dense layout. Its elements are arbitrary until something writes them.
+    pub fn allocate(device: &Device, dtype: DType, layout: Layout) -> Result<Self> {
+        let bytes = (layout.len() as u128 * u128::from(dtype.packed_bits())).div_ceil(8);
+        if bytes > isize::MAX as u128 {
+            return Err(Error::OutOfMemory { device: device.to_string(), bytes });
+        }
+        let buffer = device.backend.allocate(dtype, layout.len())?;
+        Ok(Self::new(Storage::Owned(buffer.into()), device.clone(), dtype, dtype.packed_bits(), layout))
+    }
+}
+
+impl<'a> Raw<'a> {
+    pub fn new(storage: Storage<'a>, device: Device, dtype: DType, bits: u32, layout: Layout) -> Self {
+        Self { storage, device, dtype, bits, layout, has_foreign_gaps: false }
+    }
+
+    /// A row-major tensor over a whole buffer of Rust values, one per element.
+    pub fn over(storage: Storage<'a>, device: Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let raw = Self::new(storage, device, dtype, 8 * dtype.size() as u32, Layout::row_major(shape)?);
+        if raw.capacity() != raw.layout.len() {
+            let reason = format!("it has {} elements but the buffer has {}", raw.layout.len(), raw.capacity());
+            return Err(shape_error("make a tensor of", shape, reason));
+        }
+        Ok(raw)
+    }
+
+    pub fn memory(&self) -> Memory<'_> {
+        match &self.storage {
+            Storage::Owned(buffer) => buffer.memory(),
+            Storage::Borrowed(memory) => *memory,
+        }
+    }
+
+    /// How many elements the buffer holds.
+    pub fn capacity(&self) -> usize {
+        (self.memory().bytes as u128 * 8 / u128::from(self.bits)).min(usize::MAX as u128) as usize
+    }
+
+    /// The byte that holds the element at an address.
+    pub fn byte_of(&self, address: usize) -> usize {
+        if self.bits == 4 { address / 2 } else { address * (self.bits as usize / 8) }
+    }
+
+    /// Whether a dense tensor's bytes can stand for it as they are: packed, and with no bit that a copy would clear.
+    pub fn fills_its_bytes(&self) -> bool {
+        let span = self.layout.span();
+        self.bits == self.dtype.bits() && self.dtype != DType::Bool && (self.bits > 4 || (span.start | span.end) % 2 == 0)
+    }
+
+    /// `layout` must address only what this tensor may reach.
+    pub fn with_layout(&self, layout: Layout) -> Self {
+        Self { storage: self.storage.clone(), device: self.device.clone(), layout, ..*self }
+    }
+
+    pub fn borrowed(&self) -> Raw<'_> {
+        Raw { storage: Storage::Borrowed(self.memory()), device: self.device.clone(), layout: self.layout.clone(), ..*self }
+    }
+
+    /// Another handle to the same elements, if they are not borrowed.
+    pub fn shared(&self) -> Option<Raw<'static>> {
+        let Storage::Owned(buffer) = &self.storage else { return None };
+        Some(Raw { storage: Storage::Owned(buffer.clone()), device: self.device.clone(), layout: self.layout.clone(), ..*self })
+    }
+
+    pub fn as_strided(&self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
+        if self.has_foreign_gaps {
+            return Err(Error::Storage { action: "apply raw strides", reason: "the tensor does not own the gaps between its elements" });
+        }
+        Ok(self.with_layout(Layout::strided(shape, strides, offset, self.capacity())?))
+    }
+
+    /// Reads these bytes as packed elements of another type.
+    pub fn view_as(&self, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let (action, dense) = ("view bytes as", Layout::row_major(shape)?);
+        if !self.layout.is_in(crate::Order::RowMajor)? {
+            return Err(Error::Storage { action: "view bytes as another type", reason: "they are not contiguous" });
+        }
+        if dtype.bytes_for(dense.len()) != Some(self.layout.len()) {
+            return Err(shape_error(action, shape, format!("{} bytes are not {} elements of {dtype}", self.layout.len(), dense.len())));
+        }
+        let start = self.layout.span().start;
+        let base = match self.memory().place {
+            Place::Host(pointer, _) => pointer.addr(),
+            #[cfg(feature = "cuda")]
+            Place::Cuda(address) => address.pointer as usize,
+            Place::Object(_) => 0,
+        };
+        if !dense.is_empty() && !(base | start).is_multiple_of(dtype.size()) {
+            return Err(shape_error(action, shape, format!("the bytes are not aligned for {dtype}")));
+        }
+        let offset = if dtype.bits() == 4 { 2 * start } else { start / dtype.size() };
+        let typed = Self { dtype, bits: dtype.packed_bits(), ..self.clone() };
+        Ok(typed.with_layout(Layout::strided(shape, dense.strides(), offset, typed.capacity())?))
+    }
+
+    /// Whether the two are certainly the same elements in the same arrangement.
+    pub fn is_same_view(&self, other: &Raw<'_>) -> bool {
+        let same_buffer = match (&self.storage, &other.storage, self.memory().place, other.memory().place) {
+            (Storage::Owned(own), Storage::Owned(theirs), ..) => Arc::ptr_eq(own, theirs),
+            (.., Place::Host(own, _), Place::Host(theirs, _)) => own == theirs,
+            #[cfg(feature = "cuda")]
+            (.., Place::Cuda(own), Place::Cuda(theirs)) => own.pointer == theirs.pointer && self.device == other.device,
+            _ => false,
+        };
+        same_buffer && (self.dtype, self.bits, &self.layout) == (other.dtype, other.bits, &other.layout)
+    }
+}
+
+impl fmt::Debug for Raw<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { dtype, layout, device, .. } = self;
+        write!(f, "{dtype}{:?} strides {:?} offset {} on {device}", layout.shape(), layout.strides(), layout.offset())
+    }
+}
