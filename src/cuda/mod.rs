@@ -1,3 +1,30 @@
-//! Cast and clip on your own cudarc buffers and streams.
+//! castiron on your own cudarc streams and buffers. Start with [`StreamExt`].
 
-pub use crate::backend::cuda::{CASTER_HEADER, Route, route};
+mod buffers;
+mod source;
+mod stream;
+mod tensor;
+
+pub use crate::backend::cuda::nvrtc::compiler;
+pub use crate::backend::cuda::{CASTER_HEADER, Route, Version, device_count, driver_version, route};
+pub use buffers::{DeviceData, DeviceDataMut};
+pub use stream::StreamExt;
+pub use tensor::Rejected;
+
+use crate::backend::cuda::Context;
+use crate::error::Result;
+use cudarc::driver::CudaContext;
+
+/// While `forbidden`, an operation in this context whose kernel is not loaded yet fails with
+/// [`Error::NotPrepared`](crate::Error::NotPrepared) and does not stall. A server sets it after preparing its kernels.
+pub fn forbid_compiling(context: &CudaContext, forbidden: bool) -> Result<()> {
+    Context::bind(context).map(|context| context.forbid_compiling(forbidden))
+}
+
+/// Waits for the context's work, then frees the kernels and staging memory that the crate holds for it, and forgets
+/// [`forbid_compiling`]. Later operations load what they need again, but graphs captured earlier must not be launched.
+///
+/// The crate never keeps a context alive, so destroying one needs no such call.
+pub fn release(context: &CudaContext) -> Result<()> {
+    Context::release(context)
+}

@@ -24,6 +24,14 @@ impl Layout {
         Self::dense(shape, Order::RowMajor)
     }
 
+    /// The row-major layout that covers a buffer of `len` elements exactly.
+    pub fn filling(shape: &[usize], len: usize) -> Result<Self> {
+        match element_count(shape)? {
+            count if count == len => Self::row_major(shape),
+            count => Err(shape_error("make a tensor of", shape, format!("it has {count} elements but the buffer has {len}"))),
+        }
+    }
+
     /// With no source to follow, `Order::Keep` is row-major.
     pub fn dense(shape: &[usize], order: Order<'_>) -> Result<Self> {
         element_count(shape)?;

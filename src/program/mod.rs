@@ -16,6 +16,7 @@ pub(crate) use term::{Operation, Term};
 
 use crate::dtype::DType;
 use crate::error::{Error, List, Result};
+use crate::scalar::Number;
 use std::fmt;
 
 pub(crate) const MAX_INPUTS: usize = 24;
@@ -92,6 +93,12 @@ impl Program {
     /// The type of each output.
     pub fn output_dtypes(&self) -> Vec<DType> {
         self.lowered.kernel.output_dtypes().collect()
+    }
+
+    /// The scalars, in the order in which generated code takes them.
+    pub fn scalars(&self) -> Vec<Number> {
+        let value = |term: &Term| if let Operation::Scalar(bits) = term.operation { Some(Number::from_bits(term.dtype, bits)) } else { None };
+        self.terms.iter().filter_map(value).collect()
     }
 
     /// Allows the custom operations of a deserialised program to run, which they refuse to do until then.

@@ -13,6 +13,15 @@ pub(crate) enum Storage<'a> {
     Borrowed(Memory<'a>),
 }
 
+impl Storage<'_> {
+    fn memory(&self) -> Memory<'_> {
+        match self {
+            Self::Owned(buffer) => buffer.memory(),
+            Self::Borrowed(memory) => *memory,
+        }
+    }
+}
+
 /// The layout always lies within the storage, which is on the device.
 #[derive(Clone)]
 pub(crate) struct Raw<'a> {
@@ -45,19 +54,12 @@ impl<'a> Raw<'a> {
 
     /// A row-major tensor over a whole buffer of Rust values, one per element.
     pub fn over(storage: Storage<'a>, device: Device, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let raw = Self::new(storage, device, dtype, 8 * dtype.size() as u32, Layout::row_major(shape)?);
-        if raw.capacity() != raw.layout.len() {
-            let reason = format!("it has {} elements but the buffer has {}", raw.layout.len(), raw.capacity());
-            return Err(shape_error("make a tensor of", shape, reason));
-        }
-        Ok(raw)
+        let layout = Layout::filling(shape, storage.memory().bytes / dtype.size())?;
+        Ok(Self::new(storage, device, dtype, 8 * dtype.size() as u32, layout))
     }
 
     pub fn memory(&self) -> Memory<'_> {
-        match &self.storage {
-            Storage::Owned(buffer) => buffer.memory(),
-            Storage::Borrowed(memory) => *memory,
-        }
+        self.storage.memory()
     }
 
     /// How many elements the buffer holds.

@@ -1,0 +1,146 @@
+//! Finding an NVRTC that the driver can work with.
+
+use super::super::driver::{Version, driver_version};
+use super::library::Library;
+use crate::error::{Error, Result};
+use crate::settings::variable;
+use std::path::{Path, PathBuf};
+
+const FILE_NAMES: &[&str] = if cfg!(windows) {
+    &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
+} else {
+    &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
+};
+
+const PREFIX_VARIABLES: &[&str] = &["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX", "VIRTUAL_ENV"];
+
+/// Where libraries lie under a toolkit, a conda prefix or a Python installation.
+const FOLDERS_IN_PREFIX: &[&str] = &[
+    "lib64",
+    "lib",
+    "targets/*/lib",
+    "bin/x64",
+    "bin",
+    "Library/bin",
+    "lib/python3*/*-packages/nvidia/cu*/lib",
+    "Lib/site-packages/nvidia/cu*/bin",
+    "Lib/site-packages/nvidia/cu*/bin/*",
+];
+
+pub(super) fn find() -> Result<Library> {
+    let driver = driver_version().ok();
+    let major = driver.map_or(13, |driver| driver.major.min(13));
+    let package = if major == 12 { "nvidia-cuda-nvrtc-cu12".into() } else { format!("'nvidia-cuda-nvrtc=={major}.*'") };
+    let unavailable = |reason: String| Error::Unavailable {
+        what: "NVRTC".into(),
+        reason,
+        remedy: format!("run `pip install {package}`, or set CASTIRON_NVRTC to the library of a CUDA {major} toolkit"),
+    };
+    let setting = variable("CASTIRON_NVRTC").map(PathBuf::from);
+    let candidates: Box<dyn Iterator<Item = PathBuf>> = match &setting {
+        Some(path) if path.as_os_str() == "off" => return Err(unavailable("CASTIRON_NVRTC is `off`".into())),
+        Some(path) if path.is_dir() => Box::new(files_under(path.clone())),
+        Some(path) => Box::new([path.clone()].into_iter()),
+        None => Box::new(FILE_NAMES.iter().map(PathBuf::from).chain(usual_prefixes().flat_map(files_under))),
+    };
+    let mut reason = match &setting {
+        Some(path) => format!("CASTIRON_NVRTC names {}, which does not hold it", path.display()),
+        None => "it is not on the loader's path, nor in a CUDA toolkit, conda prefix or Python installation".into(),
+    };
+    let mut second_best = None;
+    for path in candidates {
+        match Library::load(&path).map(|nvrtc| (fit(nvrtc.version, driver), nvrtc)) {
+            Ok((Fit::Whole, nvrtc)) => return Ok(chosen(nvrtc)),
+            Ok((Fit::CubinsOnly, nvrtc)) => second_best = second_best.or(Some(nvrtc)),
+            Ok((Fit::None, nvrtc)) => {
+                let driver = driver.map_or(String::new(), |driver| format!(" with a driver for CUDA {driver}"));
+                reason = format!("{} is version {}, which does not work{driver}", path.display(), nvrtc.version);
+            }
+            Err(cause) if setting.is_some() => reason = format!("CASTIRON_NVRTC does not load: {cause}"),
+            Err(cause) => log::trace!("no NVRTC at {}: {cause}", path.display()),
+        }
+    }
+    second_best.map(chosen).ok_or_else(|| unavailable(reason))
+}
+
+fn chosen(nvrtc: Library) -> Library {
+    log::debug!("using NVRTC {} from {}", nvrtc.version, nvrtc.path.display());
+    nvrtc
+}
+
+#[derive(Debug, PartialEq)]
+enum Fit {
+    Whole,
+    /// A driver loads cubins from any compiler of its major version, but no newer PTX.
+    CubinsOnly,
+    None,
+}
+
+fn fit(nvrtc: Version, driver: Option<Version>) -> Fit {
+    match driver {
+        _ if nvrtc.major < 12 => Fit::None,
+        Some(driver) if nvrtc.major > driver.major => Fit::None,
+        Some(driver) if nvrtc > driver => Fit::CubinsOnly,
+        _ => Fit::Whole,
+    }
+}
+
+fn usual_prefixes() -> impl Iterator<Item = PathBuf> {
+    let named = PREFIX_VARIABLES.iter().filter_map(|name| variable(name)).map(PathBuf::from);
+    let toolkits = if cfg!(windows) { ["Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*"].as_slice() } else { &["usr/local/cuda*", "opt/cuda*"] };
+    let user = variable("HOME").map(|home| Path::new(&home).join(".local"));
+    // Whatever is on PATH: nvcc's toolkit, or the Python that pip installs into.
+    let programs: Vec<_> = variable("PATH").iter().flat_map(std::env::split_paths).filter(|folder| folder.is_absolute()).collect();
+    let installations = programs.into_iter().filter_map(|folder| Some(folder.parent()?.to_owned()));
+    named.chain(toolkits.iter().flat_map(|pattern| matching(Path::new("/"), pattern))).chain(user).chain(installations)
+}
+
+fn files_under(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let folders: Vec<_> = FOLDERS_IN_PREFIX.iter().flat_map(|pattern| matching(&prefix, pattern)).collect();
+    let in_folder = |folder: PathBuf| FILE_NAMES.iter().map(move |name| folder.join(name));
+    [prefix].into_iter().chain(folders).flat_map(in_folder).filter(|file| file.is_file())
+}
+
+/// Expands a relative path in which a component may hold one `*`. Later names, and so newer versions, come first.
+fn matching(root: &Path, pattern: &str) -> Vec<PathBuf> {
+    let children = |folder: &PathBuf, component: &str| {
+        let Some((start, end)) = component.split_once('*') else { return vec![folder.join(component)] };
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let fits = |name: &str| name.starts_with(start) && name.ends_with(end);
+        let mut paths: Vec<_> = entries.filter(|entry| entry.file_name().to_str().is_some_and(fits)).map(|entry| entry.path()).collect();
+        paths.sort_by(|a, b| b.cmp(a));
+        paths
+    };
+    pattern.split('/').fold(vec![root.into()], |folders, component| folders.iter().flat_map(|folder| children(folder, component)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefers_what_the_driver_can_load() {
+        let version = |major, minor| Version { major, minor };
+        let driver = Some(version(12, 4));
+        let fits = [version(12, 4), version(12, 9), version(13, 0), version(11, 8)].map(|nvrtc| fit(nvrtc, driver));
+        assert_eq!(fits, [Fit::Whole, Fit::CubinsOnly, Fit::None, Fit::None]);
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn looks_in_toolkits_conda_and_pip() {
+        for folder in [
+            "lib64",
+            "lib",
+            "targets/sbsa-linux/lib",
+            "lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib",
+            "lib/python3.11/dist-packages/nvidia/cu13/lib",
+        ] {
+            let prefix = tempfile::tempdir().unwrap();
+            let file = prefix.path().join(folder).join("libnvrtc.so.13");
+            std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+            std::fs::write(&file, "").unwrap();
+            assert_eq!(files_under(prefix.path().into()).collect::<Vec<_>>(), [file]);
+        }
+    }
+}

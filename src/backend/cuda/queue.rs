@@ -1,0 +1,151 @@
+//! A stream as a back end.
+
+use super::address::{Address, in_order, is_capturing};
+use super::buffer::{DeviceBuffer, PinnedBuffer};
+use super::driver::{During, device_count};
+use super::{Context, loops, nvrtc};
+use crate::backend::{Backend, Buffer, Job, Memory, Place};
+use crate::dtype::{DType, with_element};
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+use crate::program::Kernel;
+use cudarc::driver::{CudaContext, CudaStream, result};
+use std::{any::Any, fmt, ops::Range, sync::Arc};
+
+pub(crate) struct Cuda {
+    pub stream: Arc<CudaStream>,
+}
+
+/// The default stream, because cudarc's `new_stream` would turn on event waits for every buffer of the context.
+pub(crate) fn open(index: usize) -> Result<Cuda> {
+    let count = device_count()?;
+    if index >= count {
+        let remedy = "check the list in `nvidia-smi -L`, and CUDA_VISIBLE_DEVICES".into();
+        return Err(Error::Unavailable { what: format!("cuda:{index}"), reason: format!("the driver finds {count} GPUs"), remedy });
+    }
+    if !cfg!(feature = "nvcc") {
+        nvrtc::compiler()?;
+    }
+    let context = CudaContext::new(index).during("creating the context", index)?;
+    Context::bind(&context)?;
+    Ok(Cuda { stream: context.default_stream() })
+}
+
+/// # Safety
+/// As for `Backend::launch`.
+pub(crate) unsafe fn launch(stream: &Arc<CudaStream>, job: &Job<'_>) -> Result<()> {
+    let context = Context::bind(stream.context())?;
+    // SAFETY: passed on to the caller.
+    in_order(stream, job.memory, || unsafe { loops::launch(&context, stream, job) })
+}
+
+impl Cuda {
+    fn ordinal(&self) -> usize {
+        self.stream.context().ordinal()
+    }
+
+    fn address<'a>(&self, memory: &Memory<'a>) -> Result<Address<'a>> {
+        Address::of(memory).ok_or_else(|| Error::DeviceMismatch { expected: self.to_string(), found: "another device".into() })
+    }
+
+    /// A graph would replay a host transfer with whatever the host memory holds by then.
+    fn bind_for_transfer(&self) -> Result<Arc<Context>> {
+        if is_capturing(&self.stream)? {
+            return Err(Error::Storage { action: "copy to or from the host", reason: "the stream is capturing a graph" });
+        }
+        Context::bind(self.stream.context())
+    }
+
+    /// # Safety
+    /// As for `Backend::copy_directly`.
+    unsafe fn copy_between_gpus(&self, from: Memory<'_>, start: usize, to: Memory<'_>) -> Result<()> {
+        let (source, target) = (self.address(&from)?, self.address(&to)?);
+        let (their_context, own_context) = (source.stream.context(), self.stream.context());
+        // Events are recorded only within their own context, so the source is handed over from its own stream.
+        let handed_over = Memory { place: Place::Cuda(Address { event: None, ..source }), ..from };
+        in_order(source.stream, &[from], || {
+            in_order(&self.stream, &[handed_over, to], || {
+                own_context.bind_to_thread().during("cuCtxSetCurrent", self.ordinal())?;
+                let (first, stream) = (source.pointer + start as u64, self.stream.cu_stream());
+                // SAFETY: the caller vouches for both ranges, and each stream waits for the other.
+                unsafe { result::memcpy_peer_async(own_context.cu_ctx(), target.pointer, their_context.cu_ctx(), first, to.bytes, stream) }
+                    .during("cuMemcpyPeerAsync", self.ordinal())
+            })
+        })
+    }
+}
+
+impl Backend for Cuda {
+    fn description(&self) -> String {
+        let context = self.stream.context();
+        match (context.name(), context.compute_capability(), context.total_mem()) {
+            (Ok(name), Ok((major, minor)), Ok(bytes)) => format!("{name}, sm_{major}{minor}, {} MiB", bytes >> 20),
+            _ => "a GPU that does not answer".into(),
+        }
+    }
+
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
+        (other as &dyn Any).downcast_ref::<Self>().is_some_and(|other| other.stream.context() == self.stream.context())
+    }
+
+    fn allocate(&self, dtype: DType, len: usize) -> Result<Box<dyn Buffer>> {
+        if dtype.bits() > 4 {
+            return with_element!(dtype, T => Ok(Box::new(DeviceBuffer::<T>::allocate(&self.stream, len)?)));
+        }
+        let buffer = DeviceBuffer::<u8>::allocate(&self.stream, len.div_ceil(2))?;
+        if len % 2 == 1 {
+            let last = self.address(&buffer.memory())?.pointer + len as u64 / 2;
+            // SAFETY: that is the last byte of the new buffer.
+            unsafe { result::memset_d8_async(last, 0, 1, self.stream.cu_stream()) }.during("cuMemsetD8Async", self.ordinal())?;
+        }
+        Ok(Box::new(buffer))
+    }
+
+    fn prepare(&self, kernel: &Kernel, plan: &Plan) -> Result<()> {
+        loops::prepare(&*Context::bind(self.stream.context())?, kernel, plan)
+    }
+
+    unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { launch(&self.stream, job) }
+    }
+
+    unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
+        let (context, pointer) = (self.bind_for_transfer()?, self.address(&to)?.pointer);
+        // SAFETY: the context is current, and the caller vouches for the memory.
+        in_order(&self.stream, &[to], || unsafe { context.staging.upload(&self.stream, pointer, to.bytes, fill) })
+    }
+
+    unsafe fn download(&self, from: Memory<'_>, range: Range<usize>, drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        let (context, pointer) = (self.bind_for_transfer()?, self.address(&from)?.pointer + range.start as u64);
+        // SAFETY: the context is current, and the caller vouches for the memory.
+        in_order(&self.stream, &[from], || unsafe { context.staging.download(&self.stream, pointer, range.len(), drain) })
+    }
+
+    unsafe fn copy_directly(&self, from: Memory<'_>, start: usize, to: Memory<'_>) -> Result<bool> {
+        let (host, pinned) = match from.place {
+            // SAFETY: passed on to the caller.
+            Place::Cuda(_) => return unsafe { self.copy_between_gpus(from, start, to) }.map(|()| true),
+            Place::Host(host, Some(owner)) => (host, (owner as &dyn Any).downcast_ref::<PinnedBuffer>()),
+            _ => return Ok(false),
+        };
+        let Some(pinned) = pinned else { return Ok(false) };
+        let (_context, pointer) = (self.bind_for_transfer()?, self.address(&to)?.pointer);
+        in_order(&self.stream, &[to], || {
+            // SAFETY: the caller vouches for both ranges, and the buffer waits for its readers before it changes or goes.
+            unsafe { result::memcpy_htod_async(pointer, std::slice::from_raw_parts(host.add(start), to.bytes), self.stream.cu_stream()) }
+                .during("cuMemcpyHtoDAsync", self.ordinal())?;
+            pinned.add_reader(&self.stream).map(|()| true)
+        })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().during("cuStreamSynchronize", self.ordinal())
+    }
+}
+
+impl fmt::Display for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cuda:{}", self.ordinal())
+    }
+}

@@ -1,0 +1,141 @@
+//! Transfers through a few reused pinned buffers, so that the host fills one while the bus empties another.
+
+use super::context::{Handle, unpoisoned};
+use super::driver::During;
+use crate::error::Result;
+use cudarc::driver::{CudaStream, result, sys};
+use std::{collections::VecDeque, ops::Range, sync::Mutex};
+
+/// Large enough that a copy's fixed cost (about 10 µs) is a few per cent, and small enough to stay in the last-level cache.
+const PIECE_BYTES: usize = 4 << 20;
+/// Idle buffers kept per context. A transfer in progress holds at most two more.
+const MAX_IDLE: usize = 4;
+
+pub(super) struct Staging {
+    ordinal: usize,
+    /// Oldest first.
+    idle: Mutex<VecDeque<Piece>>,
+}
+
+struct Piece {
+    start: Handle<u8>,
+    /// Complete when the last copy that used the buffer is.
+    done: Handle<sys::CUevent_st>,
+}
+
+/// Returns its piece to the pool, on any path.
+struct Lease<'a>(Option<Piece>, &'a Staging);
+
+impl Staging {
+    pub fn new(ordinal: usize) -> Self {
+        Self { ordinal, idle: Mutex::default() }
+    }
+
+    /// # Safety
+    /// The context must be current, and `to` must be `bytes` of its memory that nothing else uses.
+    pub unsafe fn upload(&self, stream: &CudaStream, to: sys::CUdeviceptr, bytes: usize, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
+        for range in pieces(bytes) {
+            let mut lease = self.lease()?;
+            let staged = lease.bytes(range.len())?;
+            fill(range.start, staged)?;
+            // SAFETY: the caller vouches for the destination, and the lease keeps the source until the copy is done.
+            unsafe { result::memcpy_htod_async(to + range.start as u64, staged, stream.cu_stream()) }.during("cuMemcpyHtoDAsync", self.ordinal)?;
+            lease.mark_busy(stream)?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The context must be current, and `from` must be `bytes` of its memory.
+    pub unsafe fn download(&self, stream: &CudaStream, from: sys::CUdeviceptr, bytes: usize, drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        let mut requests = pieces(bytes).map(|range| {
+            let mut lease = self.lease()?;
+            // SAFETY: the caller vouches for the source, and the lease keeps the destination until the copy is done.
+            unsafe { result::memcpy_dtoh_async(lease.bytes(range.len())?, from + range.start as u64, stream.cu_stream()) }
+                .during("cuMemcpyDtoHAsync", self.ordinal)?;
+            lease.mark_busy(stream).map(|()| (lease, range))
+        });
+        let mut next = requests.next().transpose()?;
+        while let Some((mut lease, range)) = std::mem::replace(&mut next, requests.next().transpose()?) {
+            drain(range.start, lease.bytes(range.len())?)?;
+        }
+        Ok(())
+    }
+
+    /// Reuses a buffer that is finished, or else grows the pool, or else takes the oldest.
+    fn lease(&self) -> Result<Lease<'_>> {
+        let reused = {
+            let mut idle = unpoisoned(self.idle.lock());
+            // SAFETY: the event is alive.
+            let finished = idle.iter().position(|piece| unsafe { result::event::query(piece.done.0) }.is_ok());
+            finished.or((idle.len() >= MAX_IDLE).then_some(0)).and_then(|index| idle.remove(index))
+        };
+        Ok(Lease(Some(reused.map_or_else(|| self.allocate(), Ok)?), self))
+    }
+
+    fn allocate(&self) -> Result<Piece> {
+        let done = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate", self.ordinal)?;
+        // SAFETY: the memory is zeroed before any read, and on failure the new event has no other user.
+        // It is not write-combined, which would make the host's reads crawl.
+        unsafe {
+            let start = result::malloc_host(PIECE_BYTES, 0).inspect_err(|_| _ = result::event::destroy(done));
+            let start = start.allocating("cuMemHostAlloc", self.ordinal, PIECE_BYTES)?.cast::<u8>();
+            start.write_bytes(0, PIECE_BYTES);
+            Ok(Piece { start: Handle(start), done: Handle(done) })
+        }
+    }
+
+    fn destroy(&self, piece: Piece) -> Result<()> {
+        // SAFETY: the piece is owned, and its last copy has finished before it is freed.
+        unsafe {
+            result::event::synchronize(piece.done.0).during("cuEventSynchronize", self.ordinal)?;
+            let freed = result::free_host(piece.start.0.cast()).during("cuMemFreeHost", self.ordinal);
+            freed.and(result::event::destroy(piece.done.0).during("cuEventDestroy", self.ordinal))
+        }
+    }
+
+    /// The context must be current.
+    pub fn free(&self) -> Result<()> {
+        let idle = std::mem::take(&mut *unpoisoned(self.idle.lock()));
+        idle.into_iter().map(|piece| self.destroy(piece)).fold(Ok(()), Result::and)
+    }
+}
+
+fn pieces(bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..bytes).step_by(PIECE_BYTES).map(move |start| start..bytes.min(start + PIECE_BYTES))
+}
+
+impl Lease<'_> {
+    fn piece(&self) -> &Piece {
+        self.0.as_ref().expect("only `drop` takes it")
+    }
+
+    /// Waits until no copy uses the buffer.
+    fn bytes(&mut self, len: usize) -> Result<&mut [u8]> {
+        // SAFETY: the event is alive. Once it is complete only this lease uses the buffer, which is initialised.
+        unsafe {
+            result::event::synchronize(self.piece().done.0).during("cuEventSynchronize", self.1.ordinal)?;
+            Ok(std::slice::from_raw_parts_mut(self.piece().start.0, len.min(PIECE_BYTES)))
+        }
+    }
+
+    fn mark_busy(&self, stream: &CudaStream) -> Result<()> {
+        // SAFETY: both are alive.
+        let recorded = unsafe { result::event::record(self.piece().done.0, stream.cu_stream()) };
+        // Without the event, only waiting now keeps the next user off the buffer.
+        recorded.inspect_err(|_| _ = stream.synchronize()).during("cuEventRecord", self.1.ordinal)
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        let surplus = {
+            let mut idle = unpoisoned(self.1.idle.lock());
+            idle.extend(self.0.take());
+            if idle.len() > MAX_IDLE { idle.pop_front() } else { None }
+        };
+        if let Some(Err(error)) = surplus.map(|piece| self.1.destroy(piece)) {
+            log::warn!("could not free staging memory: {error}");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Tensors from and to CUDA memory that others own.
+
+use crate::backend::cuda::{Address, Cuda, DeviceBuffer, PinnedBuffer};
+use crate::backend::{Memory, Place};
+use crate::dtype::Element;
+use crate::error::{Error, Result};
+use crate::layout::{Layout, Order};
+use crate::program::Kernel;
+use crate::tensor::kind::Kind;
+use crate::tensor::{Device, Pass, Raw, Storage, Tensor, TensorView, TensorViewMut};
+use cudarc::driver::{CudaSlice, CudaStream, sys::CUdeviceptr};
+use std::{any::Any, fmt, sync::Arc};
+
+/// A conversion that failed, with the value that it was given, unchanged.
+#[non_exhaustive]
+pub struct Rejected<V> {
+    /// Why.
+    pub error: Error,
+    /// What was passed in.
+    pub value: Box<V>,
+}
+
+impl<V> fmt::Debug for Rejected<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<V> fmt::Display for Rejected<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<V> std::error::Error for Rejected<V> {}
+
+impl<V> From<Rejected<V>> for Error {
+    fn from(rejected: Rejected<V>) -> Self {
+        rejected.error
+    }
+}
+
+impl Device {
+    /// The stream on which a CUDA device queues its work.
+    pub fn cuda_stream(&self) -> Option<&Arc<CudaStream>> {
+        self.backend_as::<Cuda>().map(|cuda| &cuda.stream)
+    }
+}
+
+impl<T: Element> Tensor<T> {
+    /// Takes a cudarc buffer, without a copy, as a row-major tensor on the buffer's stream.
+    pub fn from_cuda_slice(mut slice: CudaSlice<T>, shape: impl AsRef<[usize]>) -> Result<Self, Rejected<CudaSlice<T>>> {
+        let checked = Layout::filling(shape.as_ref(), slice.len()).and_then(|layout| Ok((layout, DeviceBuffer::locate(&mut slice)?)));
+        match checked {
+            Ok((layout, pointer)) => {
+                let device = Device::new(Cuda { stream: slice.stream().clone() });
+                let storage = Storage::Owned(Arc::new(DeviceBuffer::new(slice, pointer)));
+                Ok(Self::from_raw(Raw::new(storage, device, T::DTYPE, 8 * size_of::<T>() as u32, layout)))
+            }
+            Err(error) => Err(Rejected { error, value: Box::new(slice) }),
+        }
+    }
+
+    /// Gives up the buffer without a copy. The tensor must be its only user and fill it in row-major order.
+    ///
+    /// For packed 4-bit elements, take the [`bytes`](Self::bytes).
+    pub fn into_cuda_slice(self) -> Result<CudaSlice<T>, Rejected<Self>> {
+        let refuse = |reason, tensor| Err(Rejected { error: Error::Storage { action: "take the CUDA buffer", reason }, value: Box::new(tensor) });
+        let Some(Storage::Owned(buffer)) = self.raw.shared().map(|raw| raw.storage) else {
+            return refuse("it is borrowed", self);
+        };
+        let Ok(buffer) = (buffer as Arc<dyn Any + Send + Sync>).downcast::<DeviceBuffer<T>>() else {
+            return refuse("the tensor's memory is not a `CudaSlice` of its element type", self);
+        };
+        if buffer.len() != self.len() || self.raw.layout.is_in(Order::RowMajor) != Ok(true) {
+            return refuse("the tensor is a view that does not fill it in row-major order", self);
+        }
+        let Raw { storage, device, dtype, bits, layout, .. } = self.raw;
+        drop(storage);
+        match Arc::try_unwrap(buffer) {
+            Ok(buffer) => Ok(buffer.into_slice()),
+            Err(buffer) => {
+                let tensor = Self::from_raw(Raw::new(Storage::Owned(buffer), device, dtype, bits, layout));
+                refuse("another tensor or an expression shares it", tensor)
+            }
+        }
+    }
+}
+
+fn over_pointer<'a, T: Element>(stream: &'a Arc<CudaStream>, pointer: CUdeviceptr, shape: &[usize]) -> Result<Raw<'a>> {
+    let layout = Layout::row_major(shape)?;
+    let Some(bytes) = layout.len().checked_mul(size_of::<T>()).filter(|_| pointer.is_multiple_of(size_of::<T>() as u64)) else {
+        return Err(Error::Storage { action: "view the device pointer", reason: "it is misaligned, or the size overflows" });
+    };
+    let memory = Memory { place: Place::Cuda(Address { pointer, stream, event: None }), bytes };
+    Raw::over(Storage::Borrowed(memory), Device::new(Cuda { stream: stream.clone() }), T::DTYPE, shape)
+}
+
+impl<'a, T: Element> TensorView<'a, T> {
+    /// Views row-major device memory from any library. A raw stream becomes a cudarc one through
+    /// `CudaContext::wrap_borrowed_stream`.
+    ///
+    /// # Safety
+    /// The pointer must be to that many elements in the stream's context, ready on that stream. They must stay
+    /// allocated and unchanged for `'a`, and until the work queued on them is done.
+    pub unsafe fn from_device_ptr(stream: &'a Arc<CudaStream>, pointer: CUdeviceptr, shape: impl AsRef<[usize]>) -> Result<Self> {
+        over_pointer::<T>(stream, pointer, shape.as_ref()).map(Self::from_raw)
+    }
+}
+
+impl<'a, T: Element> TensorViewMut<'a, T> {
+    /// [`TensorView::from_device_ptr`] for a destination.
+    ///
+    /// # Safety
+    /// As there, and nothing else may read the elements in that time either.
+    pub unsafe fn from_device_ptr(stream: &'a Arc<CudaStream>, pointer: CUdeviceptr, shape: impl AsRef<[usize]>) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        Ok(unsafe { Self::from_raw(over_pointer::<T>(stream, pointer, shape.as_ref())?) })
+    }
+}
+
+impl<T: Kind> TensorView<'_, T> {
+    /// The address of the byte that holds the first element, for other libraries' kernels on the device's
+    /// [stream](Device::cuda_stream). `None` if the tensor is not on a CUDA device.
+    pub fn device_ptr(&self) -> Option<CUdeviceptr> {
+        let start = if self.is_empty() { 0 } else { self.raw.byte_of(self.offset()) };
+        Address::of(&self.raw.memory()).map(|address| address.pointer + start as u64)
+    }
+
+    /// A CPU copy in page-locked memory, which [`to_device`](Self::to_device) then sends without waiting or staging.
+    ///
+    /// Writing to it or dropping it waits for those transfers. `gpu` may be any CUDA device.
+    pub fn pinned(&self, gpu: &Device) -> Result<Tensor<T>> {
+        let stream = gpu.cuda_stream().ok_or_else(|| Error::Unsupported { device: gpu.to_string(), what: "pinned memory".into() })?;
+        let (dtype, kernel) = (self.dtype(), Kernel::copy(self.dtype()));
+        let pass = Pass::copy(&kernel, self.raw.clone());
+        let buffer = PinnedBuffer::allocate(stream.context(), dtype.bytes_for(self.len()).unwrap_or(usize::MAX))?;
+        let layout = pass.result_layout(Order::Keep)?;
+        let raw = Raw::new(Storage::Owned(Arc::new(buffer)), Device::cpu(), dtype, dtype.packed_bits(), layout);
+        // SAFETY: the buffer is new.
+        unsafe { pass.deliver(&raw)? };
+        Ok(Tensor::from_raw(raw))
+    }
+}

@@ -1,0 +1,126 @@
+//! One case: how to read it, run it and judge it.
+
+use crate::common::{patterns_of, tensor_of};
+use castiron::{DType, Device, Dyn, DynTensor, Error, Expr, Mode, Number, Order};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub struct Case {
+    pub name: String,
+    dtype: String,
+    data: String,
+    shape: Option<Vec<usize>>,
+    strides: Option<Vec<isize>>,
+    #[serde(default)]
+    offset: usize,
+    ops: Vec<Op>,
+    want: Option<String>,
+    #[serde(default)]
+    error: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+enum Op {
+    Cast { to: String, round: Option<String>, overflow: Option<String> },
+    Clip { min: Option<String>, max: Option<String> },
+    Add { by: String },
+    Sub { by: String },
+    Mul { by: String },
+    Div { by: String },
+    Quantize,
+}
+
+pub enum Outcome {
+    Passed,
+    Failed(String),
+    Skipped(String),
+}
+
+fn hex(word: &str) -> u64 {
+    u64::from_str_radix(word, 16).unwrap_or_else(|error| panic!("`{word}` is not a bit pattern: {error}"))
+}
+
+impl Op {
+    fn apply(&self, x: Expr<'static, Dyn>) -> Expr<'static, Dyn> {
+        let dtype = x.dtype();
+        let number = |word: &String| Number::from_bits(dtype, hex(word));
+        match self {
+            Self::Cast { to, round, overflow } => {
+                let round = round.as_deref().unwrap_or("default").parse().unwrap();
+                let overflow = overflow.as_deref().unwrap_or("default").parse().unwrap();
+                x.cast_to(to.parse().unwrap(), Mode::new().round(round).overflow(overflow))
+            }
+            Self::Clip { min, max } => x.clip(min.as_ref().map(number), max.as_ref().map(number)),
+            Self::Add { by } => x + number(by),
+            Self::Sub { by } => x - number(by),
+            Self::Mul { by } => x * number(by),
+            Self::Div { by } => x / number(by),
+            Self::Quantize => panic!("quantisation is not implemented"),
+        }
+    }
+}
+
+impl Case {
+    pub fn run(&self, device: &Device) -> Outcome {
+        let buffer = match self.upload(device) {
+            Ok(buffer) => buffer,
+            Err(error) => return Outcome::Failed(format!("uploading: {error}")),
+        };
+        match (self.evaluate(buffer), self.error) {
+            (Ok(Ok(())), false) => Outcome::Passed,
+            (Ok(_), true) => Outcome::Failed("it should have given an error".into()),
+            (Ok(Err(difference)), false) => Outcome::Failed(difference),
+            (Err(_), true) => Outcome::Passed,
+            (Err(error @ Error::Unsupported { .. }), false) if self.may_be_refused_by(device) => Outcome::Skipped(error.to_string()),
+            (Err(error), false) => Outcome::Failed(error.to_string()),
+        }
+    }
+
+    /// Bytes go up as bytes, so that the kernel under test is the first to see a `bool` of 2.
+    fn upload(&self, device: &Device) -> castiron::Result<DynTensor> {
+        let (dtype, patterns): (DType, Vec<u64>) = (self.dtype.parse()?, self.data.split_whitespace().map(hex).collect());
+        if matches!(dtype.bits(), 6 | 8) {
+            return tensor_of(DType::U8, &patterns).typed::<u8>()?.to_device(device)?.view_as(dtype, [patterns.len()]);
+        }
+        tensor_of(dtype, &patterns).to_device(device)
+    }
+
+    /// The inner error is a wrong result.
+    fn evaluate(&self, buffer: DynTensor) -> castiron::Result<Result<(), String>> {
+        let view = match (&self.shape, &self.strides) {
+            (Some(shape), Some(strides)) => buffer.as_strided(shape, strides, self.offset)?,
+            (Some(shape), None) => buffer.reshape(shape)?,
+            (None, _) => buffer,
+        };
+        let result = self.ops.iter().fold(view.lazy(), |x, op| op.apply(x)).eval_ordered(Order::RowMajor)?;
+        compare("element", &result, self.want.as_deref())
+    }
+
+    /// Only quantisation outside the CPU and CUDA, and float arithmetic on wgpu, may be left out.
+    fn may_be_refused_by(&self, device: &Device) -> bool {
+        let mut dtype = &self.dtype;
+        self.ops.iter().any(|op| match op {
+            Op::Cast { to, .. } => {
+                dtype = to;
+                false
+            }
+            Op::Clip { .. } => false,
+            Op::Quantize => !device.is_cpu() && !device.is_cuda(),
+            _ => device.to_string().starts_with("wgpu") && dtype.parse().is_ok_and(DType::is_float),
+        })
+    }
+}
+
+fn compare(what: &str, result: &DynTensor, want: Option<&str>) -> castiron::Result<Result<(), String>> {
+    let Some(want) = want else { return Ok(Err(format!("the case says nothing of each {what}"))) };
+    let (got, want): (_, Vec<&str>) = (patterns_of(result)?, want.split_whitespace().collect());
+    if got.len() != want.len() {
+        return Ok(Err(format!("got {} {what}s, want {}", got.len(), want.len())));
+    }
+    let matches = |(&got, &want): (&u64, &&str)| if want == "nan" { Number::from_bits(result.dtype(), got).is_nan() } else { got == hex(want) };
+    Ok(match got.iter().zip(&want).position(|pair| !matches(pair)) {
+        Some(index) => Err(format!("{what} {index} is {:x}, want {}", got[index], want[index])),
+        None => Ok(()),
+    })
+}
