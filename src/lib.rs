@@ -17,9 +17,9 @@ mod program;
 mod scalar;
 #[cfg(feature = "std")]
 mod settings;
+mod slice;
 #[cfg(feature = "std")]
 mod tensor;
-mod slice;
 
 pub use dtype::{DType, Element, F4E2M1, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, I4, U4};
 pub use error::{Error, Excerpt, Result};
@@ -42,7 +42,9 @@ pub mod traits {
     pub use crate::tensor::kind::{Arithmetic, Bitwise, Float, Integer, Kind};
 }
 pub use scalar::{Mode, Number, Overflow, Round, cast, cast_with, clip};
-pub use slice::{cast_array, cast_array_with, cast_in_place, cast_into, cast_into_with, clip_array, clip_in_place, clip_into};
+pub use slice::{
+    cast_array, cast_array_with, cast_in_place, cast_into, cast_into_with, clip_array, clip_in_place, clip_into,
+};
 
 #[cfg(feature = "cuda")]
 pub use cudarc;

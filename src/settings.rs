@@ -12,7 +12,8 @@ pub(crate) fn tuned(name: &str, default: usize) -> usize {
     static OVERRIDES: LazyLock<Vec<(String, usize)>> = LazyLock::new(|| {
         let text = variable("CASTIRON_TUNE").unwrap_or_default();
         let parse = |entry: &str| {
-            let parsed = entry.split_once('=').and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
+            let parsed =
+                entry.split_once('=').and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
             if parsed.is_none() {
                 log::warn!("CASTIRON_TUNE: ignoring `{entry}`, which is not `name=number`");
             }

@@ -65,7 +65,11 @@ pub trait StreamExt: sealed::Sealed {
     }
 
     /// Casts between two types of one size without a second buffer, and lends the result.
-    fn cast_in_place<'a, D: Element>(&self, data: &'a mut impl DeviceDataMut, mode: Mode) -> Result<CudaViewMut<'a, D>> {
+    fn cast_in_place<'a, D: Element>(
+        &self,
+        data: &'a mut impl DeviceDataMut,
+        mode: Mode,
+    ) -> Result<CudaViewMut<'a, D>> {
         let (from, to, len) = (dtype_of(data), D::DTYPE, data.whole().len());
         if from.size() != to.size() {
             return Err(Error::NotInPlace { from, to, reason: "their sizes differ" });
@@ -77,12 +81,19 @@ pub trait StreamExt: sealed::Sealed {
         let mut view = data.whole_mut();
         // SAFETY: the buffer now holds `len` values of `D`. The result refers to the buffer, which is borrowed for
         // `'a`, and not to `view`.
-        let cast = unsafe { std::mem::transmute::<Option<CudaViewMut<'_, D>>, Option<CudaViewMut<'a, D>>>(view.transmute_mut(len)) };
+        let cast = unsafe {
+            std::mem::transmute::<Option<CudaViewMut<'_, D>>, Option<CudaViewMut<'a, D>>>(view.transmute_mut(len))
+        };
         cast.ok_or(Error::NotInPlace { from, to, reason: "their sizes differ" })
     }
 
     /// Limits each element to a range, as [`clip`](crate::clip) does, into a new buffer.
-    fn clip<T: Element>(&self, src: &impl DeviceData<Element = T>, min: impl Into<Option<T>>, max: impl Into<Option<T>>) -> Result<CudaSlice<T>> {
+    fn clip<T: Element>(
+        &self,
+        src: &impl DeviceData<Element = T>,
+        min: impl Into<Option<T>>,
+        max: impl Into<Option<T>>,
+    ) -> Result<CudaSlice<T>> {
         let clip = Flat::clip(min.into(), max.into())?;
         let mut dst = allocate(self.stream(), src.whole().len())?;
         clip.run_into(self.stream(), src, &mut dst).map(|()| dst)
@@ -100,7 +111,12 @@ pub trait StreamExt: sealed::Sealed {
     }
 
     /// [`clip`](Self::clip) without a second buffer.
-    fn clip_in_place<T: Element>(&self, data: &mut impl DeviceDataMut<Element = T>, min: impl Into<Option<T>>, max: impl Into<Option<T>>) -> Result<()> {
+    fn clip_in_place<T: Element>(
+        &self,
+        data: &mut impl DeviceDataMut<Element = T>,
+        min: impl Into<Option<T>>,
+        max: impl Into<Option<T>>,
+    ) -> Result<()> {
         Flat::clip(min.into(), max.into())?.run_in_place(self.stream(), data)
     }
 
@@ -120,13 +136,21 @@ pub trait StreamExt: sealed::Sealed {
     }
 
     /// Borrows a buffer as a row-major tensor on this stream, for views and expressions.
-    fn view<'a, B: DeviceData>(&'a self, data: &'a B, shape: impl AsRef<[usize]>) -> Result<TensorView<'a, B::Element>> {
+    fn view<'a, B: DeviceData>(
+        &'a self,
+        data: &'a B,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<TensorView<'a, B::Element>> {
         let storage = Storage::Borrowed(borrow(data.whole(), self.stream())?);
         Raw::over(storage, self.device(), B::Element::DTYPE, shape.as_ref()).map(TensorView::from_raw)
     }
 
     /// Borrows a buffer as a row-major destination on this stream.
-    fn view_mut<'a, B: DeviceDataMut>(&'a self, data: &'a mut B, shape: impl AsRef<[usize]>) -> Result<TensorViewMut<'a, B::Element>> {
+    fn view_mut<'a, B: DeviceDataMut>(
+        &'a self,
+        data: &'a mut B,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<TensorViewMut<'a, B::Element>> {
         let storage = Storage::Borrowed(borrow_mut(data.whole_mut(), self.stream())?);
         let raw = Raw::over(storage, self.device(), B::Element::DTYPE, shape.as_ref())?;
         // SAFETY: the buffer is borrowed mutably for `'a`.
@@ -151,7 +175,10 @@ struct Flat {
 
 impl Flat {
     fn cast(from: DType, to: DType, mode: Mode) -> Self {
-        Self { kernel: Kernel::cast(from, to, Conversion::new(from, to, mode)), scalars: [mode.seed.unwrap_or(0), mode.offset] }
+        Self {
+            kernel: Kernel::cast(from, to, Conversion::new(from, to, mode)),
+            scalars: [mode.seed.unwrap_or(0), mode.offset],
+        }
     }
 
     fn clip<T: Element>(min: Option<T>, max: Option<T>) -> Result<Self> {
@@ -160,7 +187,8 @@ impl Flat {
 
     fn plan(&self, len: usize) -> Plan {
         let layout = Layout::flat(len);
-        let [source, target] = [0, self.kernel.outputs[0]].map(|id| (&layout, 8 * self.kernel.node(id).dtype.size() as u32));
+        let [source, target] =
+            [0, self.kernel.outputs[0]].map(|id| (&layout, 8 * self.kernel.node(id).dtype.size() as u32));
         let is_stochastic = self.kernel.nodes.iter().any(|node| matches!(node.step, Step::Noise));
         Plan::new(&[source], &[target], if is_stochastic { std::slice::from_ref(&layout) } else { &[] })
     }

@@ -49,8 +49,12 @@ impl Device {
 
 impl<T: Element> Tensor<T> {
     /// Takes a cudarc buffer, without a copy, as a row-major tensor on the buffer's stream.
-    pub fn from_cuda_slice(mut slice: CudaSlice<T>, shape: impl AsRef<[usize]>) -> Result<Self, Rejected<CudaSlice<T>>> {
-        let checked = Layout::filling(shape.as_ref(), slice.len()).and_then(|layout| Ok((layout, DeviceBuffer::locate(&mut slice)?)));
+    pub fn from_cuda_slice(
+        mut slice: CudaSlice<T>,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self, Rejected<CudaSlice<T>>> {
+        let checked = Layout::filling(shape.as_ref(), slice.len())
+            .and_then(|layout| Ok((layout, DeviceBuffer::locate(&mut slice)?)));
         match checked {
             Ok((layout, pointer)) => {
                 let device = Device::new(Cuda { stream: slice.stream().clone() });
@@ -65,7 +69,9 @@ impl<T: Element> Tensor<T> {
     ///
     /// For packed 4-bit elements, take the [`bytes`](Self::bytes).
     pub fn into_cuda_slice(self) -> Result<CudaSlice<T>, Rejected<Self>> {
-        let refuse = |reason, tensor| Err(Rejected { error: Error::Storage { action: "take the CUDA buffer", reason }, value: Box::new(tensor) });
+        let refuse = |reason, tensor| {
+            Err(Rejected { error: Error::Storage { action: "take the CUDA buffer", reason }, value: Box::new(tensor) })
+        };
         let Some(Storage::Owned(buffer)) = self.raw.shared().map(|raw| raw.storage) else {
             return refuse("it is borrowed", self);
         };
@@ -89,8 +95,13 @@ impl<T: Element> Tensor<T> {
 
 fn over_pointer<'a, T: Element>(stream: &'a Arc<CudaStream>, pointer: CUdeviceptr, shape: &[usize]) -> Result<Raw<'a>> {
     let layout = Layout::row_major(shape)?;
-    let Some(bytes) = layout.len().checked_mul(size_of::<T>()).filter(|_| pointer.is_multiple_of(size_of::<T>() as u64)) else {
-        return Err(Error::Storage { action: "view the device pointer", reason: "it is misaligned, or the size overflows" });
+    let Some(bytes) =
+        layout.len().checked_mul(size_of::<T>()).filter(|_| pointer.is_multiple_of(size_of::<T>() as u64))
+    else {
+        return Err(Error::Storage {
+            action: "view the device pointer",
+            reason: "it is misaligned, or the size overflows",
+        });
     };
     let memory = Memory { place: Place::Cuda(Address { pointer, stream, event: None }), bytes };
     Raw::over(Storage::Borrowed(memory), Device::new(Cuda { stream: stream.clone() }), T::DTYPE, shape)
@@ -103,7 +114,11 @@ impl<'a, T: Element> TensorView<'a, T> {
     /// # Safety
     /// The pointer must be to that many elements in the stream's context, ready on that stream. They must stay
     /// allocated and unchanged for `'a`, and until the work queued on them is done.
-    pub unsafe fn from_device_ptr(stream: &'a Arc<CudaStream>, pointer: CUdeviceptr, shape: impl AsRef<[usize]>) -> Result<Self> {
+    pub unsafe fn from_device_ptr(
+        stream: &'a Arc<CudaStream>,
+        pointer: CUdeviceptr,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
         over_pointer::<T>(stream, pointer, shape.as_ref()).map(Self::from_raw)
     }
 }
@@ -113,7 +128,11 @@ impl<'a, T: Element> TensorViewMut<'a, T> {
     ///
     /// # Safety
     /// As there, and nothing else may read the elements in that time either.
-    pub unsafe fn from_device_ptr(stream: &'a Arc<CudaStream>, pointer: CUdeviceptr, shape: impl AsRef<[usize]>) -> Result<Self> {
+    pub unsafe fn from_device_ptr(
+        stream: &'a Arc<CudaStream>,
+        pointer: CUdeviceptr,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
         // SAFETY: passed on to the caller.
         Ok(unsafe { Self::from_raw(over_pointer::<T>(stream, pointer, shape.as_ref())?) })
     }
@@ -131,7 +150,9 @@ impl<T: Kind> TensorView<'_, T> {
     ///
     /// Writing to it or dropping it waits for those transfers. `gpu` may be any CUDA device.
     pub fn pinned(&self, gpu: &Device) -> Result<Tensor<T>> {
-        let stream = gpu.cuda_stream().ok_or_else(|| Error::Unsupported { device: gpu.to_string(), what: "pinned memory".into() })?;
+        let stream = gpu
+            .cuda_stream()
+            .ok_or_else(|| Error::Unsupported { device: gpu.to_string(), what: "pinned memory".into() })?;
         let (dtype, kernel) = (self.dtype(), Kernel::copy(self.dtype()));
         let pass = Pass::copy(&kernel, self.raw.clone());
         let buffer = PinnedBuffer::allocate(stream.context(), dtype.bytes_for(self.len()).unwrap_or(usize::MAX))?;

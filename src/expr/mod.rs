@@ -134,7 +134,11 @@ impl<'a, T: Kind> Expr<'a, T> {
     fn cast_from_offset(&self, dtype: DType, mode: Mode, offset: Expr<'a, u64>) -> Expr<'a, Dyn> {
         let value = self.tree.clone();
         Expr::new(match mode.seed {
-            Some(seed) => Tree::apply(dtype, Operation::StochasticCast(mode.overflow), [value, Tree::scalar(DType::U64, seed), offset.tree]),
+            Some(seed) => Tree::apply(
+                dtype,
+                Operation::StochasticCast(mode.overflow),
+                [value, Tree::scalar(DType::U64, seed), offset.tree],
+            ),
             None => Tree::apply(dtype, Operation::Cast(mode.round, mode.overflow), [value]),
         })
     }

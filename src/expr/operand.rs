@@ -72,7 +72,10 @@ impl<'a> Argument<'a> {
             Self::Absent => Tree::scalar(dtype, absent),
             Self::Number(number) => match number.to_operand(dtype) {
                 Some(bits) => Tree::scalar(dtype, bits),
-                None => Tree::failed(dtype, Error::Program { node: format!("`{name}`"), reason: format!("{number} is not a value of {dtype}") }),
+                None => Tree::failed(
+                    dtype,
+                    Error::Program { node: format!("`{name}`"), reason: format!("{number} is not a value of {dtype}") },
+                ),
             },
         }
     }

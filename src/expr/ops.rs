@@ -109,9 +109,16 @@ impl<'a, T: Kind> Expr<'a, T> {
     }
 
     /// Replaces NaN and the infinities. `None` stands for 0, the largest finite value and the most negative one.
-    pub fn nan_to_num(&self, nan: impl Bound<'a, T>, infinity: impl Bound<'a, T>, neg_infinity: impl Bound<'a, T>) -> Self {
+    pub fn nan_to_num(
+        &self,
+        nan: impl Bound<'a, T>,
+        infinity: impl Bound<'a, T>,
+        neg_infinity: impl Bound<'a, T>,
+    ) -> Self {
         let dtype = self.dtype();
-        let or = |given: Argument<'a>, default: f64| given.operand("nan_to_num", dtype, Number::from(default).to_bits(dtype, Mode::SATURATE));
+        let or = |given: Argument<'a>, default: f64| {
+            given.operand("nan_to_num", dtype, Number::from(default).to_bits(dtype, Mode::SATURATE))
+        };
         let args = [
             self.tree.clone(),
             or(nan.into_argument(), 0.0),

@@ -114,7 +114,10 @@ pub(super) fn flatten<'t>(roots: &[&'t Tree<'t>], destination: Option<&Tree<'_>>
         terms[id as usize].operation = Operation::Input(index);
     }
     let outputs = roots.iter().map(|root| visited[&Arc::as_ptr(&root.0)]).collect();
-    Ok(Flattened { program: Program::from_terms(terms, outputs)?, tensors: tensors.into_iter().map(|(raw, _)| raw).collect() })
+    Ok(Flattened {
+        program: Program::from_terms(terms, outputs)?,
+        tensors: tensors.into_iter().map(|(raw, _)| raw).collect(),
+    })
 }
 
 impl<'t> Flattener<'t> {
@@ -125,7 +128,9 @@ impl<'t> Flattener<'t> {
             (Source::Tensor(raw), _) => return self.tensor(raw),
             (Source::Destination, Some(tree)) if std::ptr::eq(link, &*tree.0) => Operation::Input(0),
             (Source::Destination, _) => return refusal("the argument of `update`", "it is used outside that call"),
-            (Source::Operation(Operation::Input(_)), Some(_)) => return refusal("`update`", "`Expr::input` has no data"),
+            (Source::Operation(Operation::Input(_)), Some(_)) => {
+                return refusal("`update`", "`Expr::input` has no data");
+            }
             (Source::Operation(operation), _) => operation.clone(),
         };
         let args = link.args.iter().map(|arg| self.visited[&Arc::as_ptr(arg)]).collect();

@@ -28,7 +28,9 @@ impl Layout {
     pub fn filling(shape: &[usize], len: usize) -> Result<Self> {
         match element_count(shape)? {
             count if count == len => Self::row_major(shape),
-            count => Err(shape_error("make a tensor of", shape, format!("it has {count} elements but the buffer has {len}"))),
+            count => {
+                Err(shape_error("make a tensor of", shape, format!("it has {count} elements but the buffer has {len}")))
+            }
         }
     }
 

@@ -83,7 +83,8 @@ impl Program {
             dims.push(match term.operation {
                 Operation::Input(index) => inputs[index].1.clone(),
                 Operation::StochasticCast(_) if args.clone().skip(1).any(|dims| !dims.is_empty()) => {
-                    return Err(term.error(id, format!("the shapes are {}, but the seed and offset must have rank 0", shapes())));
+                    return Err(term
+                        .error(id, format!("the shapes are {}, but the seed and offset must have rank 0", shapes())));
                 }
                 _ => (args.clone().try_fold(Dims::new(), |so_far, next| broadcast(&so_far, next)))
                     .ok_or_else(|| term.error(id, format!("the shapes {} do not broadcast", shapes())))?,
@@ -91,7 +92,8 @@ impl Program {
         }
         let result = dims[self.outputs[0] as usize].clone();
         if let Some(id) = self.outputs.iter().map(|&id| id as usize).find(|&id| dims[id] != result) {
-            let reason = format!("its shape is [{}], but outputs of one pass must all be [{}]", List(&dims[id]), List(&result));
+            let reason =
+                format!("its shape is [{}], but outputs of one pass must all be [{}]", List(&dims[id]), List(&result));
             return Err(self.terms[id].error(id, reason));
         }
         let positions = self.lowered.positions.iter().map(|&id| dims[id as usize].clone()).collect();
@@ -120,11 +122,20 @@ impl Program {
         Err(Error::Program { node: "the outputs".into(), reason })
     }
 
-    fn plan_at(&self, inputs: &[TensorSpec], shapes: &[Dims<usize>], outputs: Option<&[TensorSpec]>, shape: &[usize]) -> Result<Plan> {
+    fn plan_at(
+        &self,
+        inputs: &[TensorSpec],
+        shapes: &[Dims<usize>],
+        outputs: Option<&[TensorSpec]>,
+        shape: &[usize],
+    ) -> Result<Plan> {
         let at = inputs.iter().zip(shapes);
-        let sources = at.clone().map(|(spec, own)| spec.layout_at(own)?.broadcast(shape)).collect::<Result<Vec<_>>>()?;
+        let sources =
+            at.clone().map(|(spec, own)| spec.layout_at(own)?.broadcast(shape)).collect::<Result<Vec<_>>>()?;
         let targets: Vec<(Layout, u32)> = match outputs {
-            Some(specs) => specs.iter().map(|spec| Ok((spec.layout_at(shape)?, spec.stored_bits()))).collect::<Result<_>>()?,
+            Some(specs) => {
+                specs.iter().map(|spec| Ok((spec.layout_at(shape)?, spec.stored_bits()))).collect::<Result<_>>()?
+            }
             None => {
                 let layout = Layout::of_result(shape, Order::Keep, &sources)?;
                 self.lowered.kernel.output_dtypes().map(|dtype| (layout.clone(), dtype.packed_bits())).collect()
@@ -139,7 +150,11 @@ impl Program {
     }
 }
 
-fn check_dtypes(role: &str, wanted: impl Iterator<Item = DType> + Clone, given: impl Iterator<Item = DType> + Clone) -> Result<()> {
+fn check_dtypes(
+    role: &str,
+    wanted: impl Iterator<Item = DType> + Clone,
+    given: impl Iterator<Item = DType> + Clone,
+) -> Result<()> {
     if wanted.clone().eq(given.clone()) {
         return Ok(());
     }
@@ -168,7 +183,8 @@ type AxisCase = (usize, Vec<Option<usize>>);
 
 /// The cases of one axis that can plan differently: length 1, the ends of each range, and each input repeating or not.
 fn axis_cases(inputs: &[TensorSpec], dims: &[Dim], axis: usize) -> Result<Vec<AxisCase>> {
-    let own = inputs.iter().map(|spec| (axis + spec.dims().len()).checked_sub(dims.len()).map(|axis| spec.dims()[axis]));
+    let own =
+        inputs.iter().map(|spec| (axis + spec.dims().len()).checked_sub(dims.len()).map(|axis| spec.dims()[axis]));
     let ends = own.clone().flatten().chain([dims[axis]]).flat_map(|dim| [dim.min(), dim.max()]);
     let mut lens: Vec<usize> = ends.chain([1, 2]).filter(|&len| len > 0 && dims[axis].allows(len)).collect();
     lens.sort_unstable();
@@ -177,7 +193,8 @@ fn axis_cases(inputs: &[TensorSpec], dims: &[Dim], axis: usize) -> Result<Vec<Ax
     for dim in own {
         let extend = |(len, chosen): AxisCase| {
             let options = [Some(len), (len > 1).then_some(1)].into_iter().flatten();
-            let options: Vec<_> = dim.map_or(vec![None], |dim| options.filter(|&own| dim.allows(own)).map(Some).collect());
+            let options: Vec<_> =
+                dim.map_or(vec![None], |dim| options.filter(|&own| dim.allows(own)).map(Some).collect());
             options.into_iter().map(move |own| (len, [&chosen[..], &[own]].concat()))
         };
         cases = cases.into_iter().flat_map(extend).collect();
@@ -189,5 +206,8 @@ fn axis_cases(inputs: &[TensorSpec], dims: &[Dim], axis: usize) -> Result<Vec<Ax
 }
 
 fn too_many_cases() -> Error {
-    Error::Limit { what: "combinations of dynamic dimensions; start more of their ranges above 1", limit: MAX_SHAPE_CASES }
+    Error::Limit {
+        what: "combinations of dynamic dimensions; start more of their ranges above 1",
+        limit: MAX_SHAPE_CASES,
+    }
 }

@@ -89,23 +89,25 @@ impl Kernel {
         kernel
     }
 
-pub(super) fn drop_unused(&mut self) {
-    let is_live = super::live_nodes(self.nodes.iter().map(|node| &node.args), &self.outputs);
-    let mut renumbered = Vec::with_capacity(is_live.len());
-    for (mut node, is_live) in std::mem::take(&mut self.nodes).into_iter().zip(is_live) {
-        renumbered.push(self.nodes.len() as NodeId);
-        // Inputs stay, because operands are matched to them by place.
-        if is_live || matches!(node.step, Step::Input(_)) {
-            node.args.iter_mut().for_each(|arg| *arg = renumbered[*arg as usize]);
-            self.nodes.push(node);
+    pub(super) fn drop_unused(&mut self) {
+        let is_live = super::live_nodes(self.nodes.iter().map(|node| &node.args), &self.outputs);
+        let mut renumbered = Vec::with_capacity(is_live.len());
+        for (mut node, is_live) in std::mem::take(&mut self.nodes).into_iter().zip(is_live) {
+            renumbered.push(self.nodes.len() as NodeId);
+            // Inputs stay, because operands are matched to them by place.
+            if is_live || matches!(node.step, Step::Input(_)) {
+                node.args.iter_mut().for_each(|arg| *arg = renumbered[*arg as usize]);
+                self.nodes.push(node);
+            }
         }
+        self.outputs.iter_mut().for_each(|output| *output = renumbered[*output as usize]);
     }
-    self.outputs.iter_mut().for_each(|output| *output = renumbered[*output as usize]);
-}
 
     /// Whether every back end can run this, to the same bits.
     pub fn only_casts_and_clips(&self) -> bool {
-        self.nodes.iter().all(|node| matches!(node.step, Step::Input(_) | Step::Scalar(_) | Step::Cast(_) | Step::Op(Primitive::Clip)))
+        self.nodes.iter().all(|node| {
+            matches!(node.step, Step::Input(_) | Step::Scalar(_) | Step::Cast(_) | Step::Op(Primitive::Clip))
+        })
     }
 
     pub fn node(&self, id: NodeId) -> &Node {

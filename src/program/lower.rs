@@ -99,7 +99,9 @@ impl Builder {
     fn cast(&mut self, mut value: NodeId, to: DType, mut conversion: Conversion) -> NodeId {
         // Look through earlier casts that kept every value.
         loop {
-            let Node { dtype: middle, step: Step::Cast(earlier), ref args } = *self.lowered.kernel.node(value) else { break };
+            let Node { dtype: middle, step: Step::Cast(earlier), ref args } = *self.lowered.kernel.node(value) else {
+                break;
+            };
             let from = self.dtype(args[0]);
             if !middle.holds(from) || earlier != Conversion::default_for(middle) {
                 break;

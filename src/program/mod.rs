@@ -59,7 +59,11 @@ impl Program {
             ("inputs to one program", inputs, MAX_INPUTS),
             ("outputs from one program", outputs.len(), MAX_OUTPUTS),
             ("scalars in one program", count(|operation| matches!(operation, Operation::Scalar(_))), MAX_SCALARS),
-            ("stochastic casts in one program", count(|operation| matches!(operation, Operation::StochasticCast(_))), MAX_POSITIONS),
+            (
+                "stochastic casts in one program",
+                count(|operation| matches!(operation, Operation::StochasticCast(_))),
+                MAX_POSITIONS,
+            ),
         ] {
             if count > limit {
                 return Err(Error::Limit { what, limit });
@@ -78,7 +82,8 @@ impl Program {
                 return Err(term.error(id, format!("the {inputs} inputs must be numbered from 0, each with one type")));
             }
         }
-        if let Some(id) = live_nodes(terms.iter().map(|term| &term.args), &outputs).iter().position(|is_live| !is_live) {
+        if let Some(id) = live_nodes(terms.iter().map(|term| &term.args), &outputs).iter().position(|is_live| !is_live)
+        {
             return Err(terms[id].error(id, "no output depends on it".into()));
         }
         let lowered = lower::lower(&terms, &outputs, input_dtypes.into_iter().flatten())?;
@@ -97,7 +102,9 @@ impl Program {
 
     /// The scalars, in the order in which generated code takes them.
     pub fn scalars(&self) -> Vec<Number> {
-        let value = |term: &Term| if let Operation::Scalar(bits) = term.operation { Some(Number::from_bits(term.dtype, bits)) } else { None };
+        let value = |term: &Term| {
+            if let Operation::Scalar(bits) = term.operation { Some(Number::from_bits(term.dtype, bits)) } else { None }
+        };
         self.terms.iter().filter_map(value).collect()
     }
 

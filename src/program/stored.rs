@@ -31,7 +31,9 @@ struct StoredNode {
 fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     match u32::deserialize(deserializer)? {
         VERSION => Ok(VERSION),
-        other => Err(de::Error::custom(format!("program format {other} is unknown; this castiron reads format {VERSION}"))),
+        other => {
+            Err(de::Error::custom(format!("program format {other} is unknown; this castiron reads format {VERSION}")))
+        }
     }
 }
 
@@ -57,7 +59,9 @@ impl StoredNode {
             ("stochastic_cast", [overflow]) => Operation::StochasticCast(overflow.parse()?),
             ("custom", [code]) => Operation::Custom(code.as_str().into()),
             ("reinterpret", []) => Operation::Reinterpret,
-            (name, []) => Operation::Op(ops.find(|op| op.signature().name == name).ok_or("no such operation without options")?),
+            (name, []) => {
+                Operation::Op(ops.find(|op| op.signature().name == name).ok_or("no such operation without options")?)
+            }
             (_, options) => return Err(format!("no such operation with the options {options:?}").into()),
         };
         Ok(Term { dtype: self.dtype.parse()?, operation, args: self.args[..].into() })
@@ -75,7 +79,8 @@ impl<'de> Deserialize<'de> for Program {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let stored = Stored::deserialize(deserializer)?;
         let terms = stored.nodes.iter().enumerate().map(|(id, node)| {
-            node.term().map_err(|reason| Error::Program { node: format!("`%{id}: {}`", node.op), reason: reason.to_string() })
+            node.term()
+                .map_err(|reason| Error::Program { node: format!("`%{id}: {}`", node.op), reason: reason.to_string() })
         });
         let program = terms.collect::<Result<_>>().and_then(|terms| Self::from_terms(terms, stored.outputs.into()));
         Ok(Self { is_trusted: false, ..program.map_err(de::Error::custom)? })

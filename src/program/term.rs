@@ -42,7 +42,9 @@ impl Operation {
 impl Term {
     /// Checks the term against those before it.
     pub(super) fn check(&self, earlier: &[Self]) -> Result<(), String> {
-        let dtype_of = |&id: &u32| earlier.get(id as usize).map(|term| term.dtype).ok_or_else(|| format!("%{id} is not an earlier node"));
+        let dtype_of = |&id: &u32| {
+            earlier.get(id as usize).map(|term| term.dtype).ok_or_else(|| format!("%{id} is not an earlier node"))
+        };
         let args = self.args.iter().map(dtype_of).collect::<Result<smallvec::SmallVec<[DType; 8]>, _>>()?;
         match (&self.operation, &args[..]) {
             (&Operation::Scalar(bits), []) if bits != self.dtype.canonical(bits) => {
@@ -65,7 +67,9 @@ impl Term {
     fn check_op(&self, op: Op, args: &[DType]) -> Result<(), String> {
         let operands = match args {
             [DType::Bool, values @ ..] if op == Primitive::Select.into() => values,
-            [condition, ..] if op == Primitive::Select.into() => return Err(format!("the condition is {condition}, not bool")),
+            [condition, ..] if op == Primitive::Select.into() => {
+                return Err(format!("the condition is {condition}, not bool"));
+            }
             _ => args,
         };
         let (signature, dtype) = (op.signature(), operands[0]);

@@ -105,7 +105,10 @@ impl FromStr for Device {
             ("cpu", Ok(0)) => Ok(Self::cpu()),
             ("auto", _) if name == kind => Ok(Self::auto()),
             ("cuda" | "wgpu" | "opencl", Ok(index)) => Self::open(kind, index),
-            _ => Err(Error::Parse { text: Excerpt::new(text), expected: "`auto`, `cpu`, `cuda[:N]`, `wgpu[:N]` or `opencl[:N]`" }),
+            _ => Err(Error::Parse {
+                text: Excerpt::new(text),
+                expected: "`auto`, `cpu`, `cuda[:N]`, `wgpu[:N]` or `opencl[:N]`",
+            }),
         }
     }
 }

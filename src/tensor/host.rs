@@ -66,7 +66,9 @@ impl<'a, T: Element> TensorView<'a, T> {
             return None;
         }
         // SAFETY: a row-major layout covers exactly these bytes of the buffer, which nothing writes while it is shared.
-        let bytes = unsafe { std::slice::from_raw_parts(start.add(self.raw.byte_of(self.offset())), self.len() * size_of::<T>()) };
+        let bytes = unsafe {
+            std::slice::from_raw_parts(start.add(self.raw.byte_of(self.offset())), self.len() * size_of::<T>())
+        };
         let is_valid = T::DTYPE != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
         // SAFETY: buffers are aligned for their elements, and only `bool` has invalid patterns.
         is_valid.then(|| unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), self.len()) })

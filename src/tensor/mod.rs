@@ -71,7 +71,9 @@ impl<'a, T: Kind> TensorView<'a, T> {
     /// [`cast_with`](Self::cast_with) to a type chosen at run time.
     pub fn cast_to(&self, dtype: DType, mode: Mode) -> Result<DynTensor> {
         match self.raw.shared() {
-            Some(same) if Conversion::new(same.dtype, dtype, mode).is_copy(same.dtype, dtype) => Ok(Tensor::from_raw(same)),
+            Some(same) if Conversion::new(same.dtype, dtype, mode).is_copy(same.dtype, dtype) => {
+                Ok(Tensor::from_raw(same))
+            }
             _ => self.lazy().cast_to(dtype, mode).eval(),
         }
     }
@@ -130,7 +132,8 @@ impl<'a, T: Kind> TensorView<'a, T> {
             Some(same) if same.layout.is_in(Order::RowMajor)? && same.fills_its_bytes() => same,
             _ => self.lazy().eval_ordered(Order::RowMajor)?.raw,
         };
-        let (start, len) = (dense.byte_of(dense.layout.span().start), dense.dtype.bytes_for(self.len()).unwrap_or(usize::MAX));
+        let (start, len) =
+            (dense.byte_of(dense.layout.span().start), dense.dtype.bytes_for(self.len()).unwrap_or(usize::MAX));
         let layout = Layout::strided(&[len], &[1], start, dense.memory().bytes)?;
         Ok(Tensor::from_raw(Raw { dtype: DType::U8, bits: 8, layout, ..dense }))
     }

@@ -33,7 +33,11 @@ impl<'a> Pass<'a> {
     /// The same pass over a block of its elements.
     pub fn window(&self, ranges: &[Range<usize>]) -> Result<Self> {
         Ok(Self {
-            inputs: self.inputs.iter().map(|input| Ok(input.with_layout(input.layout.window(ranges)?))).collect::<Result<_>>()?,
+            inputs: self
+                .inputs
+                .iter()
+                .map(|input| Ok(input.with_layout(input.layout.window(ranges)?)))
+                .collect::<Result<_>>()?,
             positions: self.positions.iter().map(|layout| layout.window(ranges)).collect::<Result<_>>()?,
             shape: ranges.iter().map(Range::len).collect(),
             ..*self
@@ -81,6 +85,8 @@ impl<'a> Pass<'a> {
         let memory: SmallVec<[Memory<'_>; 4]> = operands().map(Raw::memory).collect();
         // SAFETY: each layout lies within its memory, which is on this device. No output overlaps itself, narrow ones
         // ascend, and the caller vouches that they overlap nothing else.
-        unsafe { device.backend.launch(&Job { kernel: self.kernel, scalars: self.scalars, plan: &plan, memory: &memory }) }
+        unsafe {
+            device.backend.launch(&Job { kernel: self.kernel, scalars: self.scalars, plan: &plan, memory: &memory })
+        }
     }
 }

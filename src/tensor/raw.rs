@@ -75,7 +75,9 @@ impl<'a> Raw<'a> {
     /// Whether a dense tensor's bytes can stand for it as they are: packed, and with no bit that a copy would clear.
     pub fn fills_its_bytes(&self) -> bool {
         let span = self.layout.span();
-        self.bits == self.dtype.bits() && self.dtype != DType::Bool && (self.bits > 4 || (span.start | span.end) % 2 == 0)
+        self.bits == self.dtype.bits()
+            && self.dtype != DType::Bool
+            && (self.bits > 4 || (span.start | span.end) % 2 == 0)
     }
 
     /// `layout` must address only what this tensor may reach.
@@ -84,18 +86,31 @@ impl<'a> Raw<'a> {
     }
 
     pub fn borrowed(&self) -> Raw<'_> {
-        Raw { storage: Storage::Borrowed(self.memory()), device: self.device.clone(), layout: self.layout.clone(), ..*self }
+        Raw {
+            storage: Storage::Borrowed(self.memory()),
+            device: self.device.clone(),
+            layout: self.layout.clone(),
+            ..*self
+        }
     }
 
     /// Another handle to the same elements, if they are not borrowed.
     pub fn shared(&self) -> Option<Raw<'static>> {
         let Storage::Owned(buffer) = &self.storage else { return None };
-        Some(Raw { storage: Storage::Owned(buffer.clone()), device: self.device.clone(), layout: self.layout.clone(), ..*self })
+        Some(Raw {
+            storage: Storage::Owned(buffer.clone()),
+            device: self.device.clone(),
+            layout: self.layout.clone(),
+            ..*self
+        })
     }
 
     pub fn as_strided(&self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
         if self.has_foreign_gaps {
-            return Err(Error::Storage { action: "apply raw strides", reason: "the tensor does not own the gaps between its elements" });
+            return Err(Error::Storage {
+                action: "apply raw strides",
+                reason: "the tensor does not own the gaps between its elements",
+            });
         }
         Ok(self.with_layout(Layout::strided(shape, strides, offset, self.capacity())?))
     }
@@ -107,7 +122,11 @@ impl<'a> Raw<'a> {
             return Err(Error::Storage { action: "view bytes as another type", reason: "they are not contiguous" });
         }
         if dtype.bytes_for(dense.len()) != Some(self.layout.len()) {
-            return Err(shape_error(action, shape, format!("{} bytes are not {} elements of {dtype}", self.layout.len(), dense.len())));
+            return Err(shape_error(
+                action,
+                shape,
+                format!("{} bytes are not {} elements of {dtype}", self.layout.len(), dense.len()),
+            ));
         }
         let start = self.layout.span().start;
         let base = match self.memory().place {

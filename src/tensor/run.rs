@@ -41,27 +41,42 @@ impl Program {
 
     /// # Safety
     /// As for `Pass::launch`.
-    pub(crate) unsafe fn write<'a>(&'a self, inputs: impl Iterator<Item = &'a Raw<'a>> + Clone, outputs: &[&Raw<'_>]) -> Result<()> {
+    pub(crate) unsafe fn write<'a>(
+        &'a self,
+        inputs: impl Iterator<Item = &'a Raw<'a>> + Clone,
+        outputs: &[&Raw<'_>],
+    ) -> Result<()> {
         self.check_outputs(outputs.iter().map(|output| output.dtype))?;
         let shape = outputs[0].layout.shape();
         if let Some(other) = outputs.iter().find(|output| output.layout.shape() != shape) {
-            return Err(shape_error("write to", other.layout.shape(), format!("the first destination has shape {shape:?}")));
+            return Err(shape_error(
+                "write to",
+                other.layout.shape(),
+                format!("the first destination has shape {shape:?}"),
+            ));
         }
         // SAFETY: passed on to the caller.
         unsafe { self.bind(inputs, Some(shape))?.launch(outputs) }
     }
 
     /// Checks the inputs and broadcasts them: to `shape`, or else to the shape of the results.
-    pub(crate) fn bind<'a>(&'a self, inputs: impl Iterator<Item = &'a Raw<'a>> + Clone, shape: Option<&[usize]>) -> Result<Pass<'a>> {
+    pub(crate) fn bind<'a>(
+        &'a self,
+        inputs: impl Iterator<Item = &'a Raw<'a>> + Clone,
+        shape: Option<&[usize]>,
+    ) -> Result<Pass<'a>> {
         self.check_trusted()?;
         let describe = |input: &Raw<'_>| (input.dtype, input.layout.shape().iter().map(|&len| len.into()).collect());
         let shapes = self.shapes(&inputs.clone().map(describe).collect::<Vec<_>>())?;
         let own = longest(&shapes.result);
         let shape = shape.unwrap_or(&own);
-        if own.len() > shape.len() || own.iter().rev().zip(shape.iter().rev()).any(|(&own, &len)| own != len && own != 1) {
+        if own.len() > shape.len()
+            || own.iter().rev().zip(shape.iter().rev()).any(|(&own, &len)| own != len && own != 1)
+        {
             return Err(shape_error("write to", shape, format!("the result has shape {own:?}")));
         }
-        let inputs: Vec<_> = inputs.map(|input| Ok(input.with_layout(input.layout.broadcast(shape)?))).collect::<Result<_>>()?;
+        let inputs: Vec<_> =
+            inputs.map(|input| Ok(input.with_layout(input.layout.broadcast(shape)?))).collect::<Result<_>>()?;
         inputs.iter().try_for_each(|input| inputs[0].device.check_same(&input.device))?;
         let (kernel, scalars) = (&self.lowered.kernel, &self.lowered.scalars);
         Ok(Pass { kernel, scalars, inputs, positions: shapes.position_layouts(shape)?, shape: shape.into() })

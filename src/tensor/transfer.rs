@@ -109,7 +109,9 @@ impl Pass<'_> {
         let bytes = source.byte_of(span.start)..source.byte_of(span.end + usize::from(source.bits == 4));
         let start = bytes.start;
         let mut drain = |at: usize, piece: &[u8]| {
-            for (mut window, staged) in windows_in_piece(source, start + at..start + at + piece.len(), piece.as_ptr().cast_mut())? {
+            for (mut window, staged) in
+                windows_in_piece(source, start + at..start + at + piece.len(), piece.as_ptr().cast_mut())?
+            {
                 for (axis, _) in source.layout.shape().iter().enumerate().filter(|&(_, &len)| len == 1) {
                     window[axis] = 0..self.shape[axis];
                 }

@@ -72,14 +72,17 @@ impl Case {
             (Ok(_), true) => Outcome::Failed("it should have given an error".into()),
             (Ok(Err(difference)), false) => Outcome::Failed(difference),
             (Err(_), true) => Outcome::Passed,
-            (Err(error @ Error::Unsupported { .. }), false) if self.may_be_refused_by(device) => Outcome::Skipped(error.to_string()),
+            (Err(error @ Error::Unsupported { .. }), false) if self.may_be_refused_by(device) => {
+                Outcome::Skipped(error.to_string())
+            }
             (Err(error), false) => Outcome::Failed(error.to_string()),
         }
     }
 
     /// Bytes go up as bytes, so that the kernel under test is the first to see a `bool` of 2.
     fn upload(&self, device: &Device) -> castiron::Result<DynTensor> {
-        let (dtype, patterns): (DType, Vec<u64>) = (self.dtype.parse()?, self.data.split_whitespace().map(hex).collect());
+        let (dtype, patterns): (DType, Vec<u64>) =
+            (self.dtype.parse()?, self.data.split_whitespace().map(hex).collect());
         if matches!(dtype.bits(), 6 | 8) {
             return tensor_of(DType::U8, &patterns).typed::<u8>()?.to_device(device)?.view_as(dtype, [patterns.len()]);
         }
@@ -118,7 +121,9 @@ fn compare(what: &str, result: &DynTensor, want: Option<&str>) -> castiron::Resu
     if got.len() != want.len() {
         return Ok(Err(format!("got {} {what}s, want {}", got.len(), want.len())));
     }
-    let matches = |(&got, &want): (&u64, &&str)| if want == "nan" { Number::from_bits(result.dtype(), got).is_nan() } else { got == hex(want) };
+    let matches = |(&got, &want): (&u64, &&str)| {
+        if want == "nan" { Number::from_bits(result.dtype(), got).is_nan() } else { got == hex(want) }
+    };
     Ok(match got.iter().zip(&want).position(|pair| !matches(pair)) {
         Some(index) => Err(format!("{what} {index} is {:x}, want {}", got[index], want[index])),
         None => Ok(()),

@@ -17,8 +17,12 @@ fn load(folder: &Path) -> Result<Vec<Case>, String> {
     let mut cases = Vec::new();
     for file in files {
         let text = std::fs::read_to_string(&file).map_err(|error| format!("{}: {error}", file.display()))?;
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {
-            cases.push(serde_json::from_str(line).map_err(|error| format!("{}:{}: {error}", file.display(), index + 1))?);
+        for (index, line) in
+            text.trim_start_matches('\u{feff}').lines().enumerate().filter(|(_, line)| !line.trim().is_empty())
+        {
+            cases.push(
+                serde_json::from_str(line).map_err(|error| format!("{}:{}: {error}", file.display(), index + 1))?,
+            );
         }
     }
     if cases.is_empty() { Err(format!("{} holds no cases", folder.display())) } else { Ok(cases) }

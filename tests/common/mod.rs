@@ -15,11 +15,19 @@ pub fn skip(why: impl std::fmt::Display) {
 pub fn devices() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         if let Ok(names) = std::env::var("CASTIRON_DEVICES") {
-            let open = |name: &str| name.parse().unwrap_or_else(|error| panic!("CASTIRON_DEVICES names {name}: {error}"));
+            let open =
+                |name: &str| name.parse().unwrap_or_else(|error| panic!("CASTIRON_DEVICES names {name}: {error}"));
             return names.split(',').map(open).collect();
         }
-        let built = [("cpu", true), ("cuda", cfg!(feature = "cuda")), ("wgpu", cfg!(feature = "wgpu")), ("opencl", cfg!(feature = "opencl"))];
-        let find = |(name, _): (&str, bool)| name.parse().inspect_err(|error| skip(format!("all tests on {name}: {error}"))).ok();
+        let built = [
+            ("cpu", true),
+            ("cuda", cfg!(feature = "cuda")),
+            ("wgpu", cfg!(feature = "wgpu")),
+            ("opencl", cfg!(feature = "opencl")),
+        ];
+        let find = |(name, _): (&str, bool)| {
+            name.parse().inspect_err(|error| skip(format!("all tests on {name}: {error}"))).ok()
+        };
         built.into_iter().filter(|&(_, is_built)| is_built).filter_map(find).collect()
     });
     &DEVICES
@@ -37,7 +45,10 @@ pub fn device(kind: &str) -> Option<&'static Device> {
 /// A CPU tensor from one bit pattern per element, stored as given.
 pub fn tensor_of(dtype: DType, patterns: &[u64]) -> DynTensor {
     let bytes: Vec<u8> = match dtype.bytes_for(2).unwrap() {
-        1 => patterns.chunks(2).map(|pair| pair.iter().rev().fold(0, |byte, &bits| byte << 4 | bits as u8 & 15)).collect(),
+        1 => patterns
+            .chunks(2)
+            .map(|pair| pair.iter().rev().fold(0, |byte, &bits| byte << 4 | bits as u8 & 15))
+            .collect(),
         two => patterns.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(two / 2)).collect(),
     };
     DynTensor::from_bytes(dtype, &bytes, [patterns.len()]).unwrap()
@@ -48,7 +59,10 @@ pub fn patterns_of<T: Kind>(tensor: &TensorView<'_, T>) -> castiron::Result<Vec<
     let bytes = tensor.to_bytes()?;
     Ok(match tensor.dtype().bytes_for(2).unwrap() {
         1 => bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).take(tensor.len()).map(u64::from).collect(),
-        two => bytes.chunks(two / 2).map(|bytes| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))).collect(),
+        two => bytes
+            .chunks(two / 2)
+            .map(|bytes| bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte)))
+            .collect(),
     })
 }
 

@@ -24,16 +24,28 @@ impl<'a> Address<'a> {
 /// Borrows a caller's buffer, and makes `stream` wait for the writes that cudarc has seen.
 pub(crate) fn borrow<'a, T>(view: CudaView<'a, T>, stream: &'a Arc<CudaStream>) -> Result<Memory<'a>> {
     let (bytes, unordered) = (view.num_bytes(), pointer_in_capture(&view, stream)?);
-    Ok(borrowed(bytes, stream, unordered.map_or_else(|| view.view_ptr(stream), |pointer| (pointer, SyncOnDrop::Record(None)))))
+    Ok(borrowed(
+        bytes,
+        stream,
+        unordered.map_or_else(|| view.view_ptr(stream), |pointer| (pointer, SyncOnDrop::Record(None))),
+    ))
 }
 
 /// As `borrow`, waiting for reads too.
 pub(crate) fn borrow_mut<'a, T>(view: CudaViewMut<'a, T>, stream: &'a Arc<CudaStream>) -> Result<Memory<'a>> {
     let (bytes, unordered) = (view.num_bytes(), pointer_in_capture(&view.as_view(), stream)?);
-    Ok(borrowed(bytes, stream, unordered.map_or_else(|| view.view_ptr_mut(stream), |pointer| (pointer, SyncOnDrop::Record(None)))))
+    Ok(borrowed(
+        bytes,
+        stream,
+        unordered.map_or_else(|| view.view_ptr_mut(stream), |pointer| (pointer, SyncOnDrop::Record(None))),
+    ))
 }
 
-fn borrowed<'a>(bytes: usize, stream: &'a Arc<CudaStream>, (pointer, mut guard): (sys::CUdeviceptr, SyncOnDrop<'a>)) -> Memory<'a> {
+fn borrowed<'a>(
+    bytes: usize,
+    stream: &'a Arc<CudaStream>,
+    (pointer, mut guard): (sys::CUdeviceptr, SyncOnDrop<'a>),
+) -> Memory<'a> {
     // The guard would record its event now, before the work is queued.
     let event = if let SyncOnDrop::Record(target) = &mut guard { target.take().map(|(event, _)| event) } else { None };
     Memory { place: Place::Cuda(Address { pointer, stream, event }), bytes }
@@ -44,7 +56,11 @@ fn borrowed<'a>(bytes: usize, stream: &'a Arc<CudaStream>, (pointer, mut guard):
 fn pointer_in_capture<T>(view: &CudaView<'_, T>, stream: &CudaStream) -> Result<Option<sys::CUdeviceptr>> {
     let (own, wanted) = (view.stream().context(), stream.context());
     if own != wanted {
-        let found = format!("{}cuda:{}", if own.ordinal() == wanted.ordinal() { "another context of " } else { "" }, own.ordinal());
+        let found = format!(
+            "{}cuda:{}",
+            if own.ordinal() == wanted.ordinal() { "another context of " } else { "" },
+            own.ordinal()
+        );
         return Err(Error::DeviceMismatch { expected: format!("cuda:{}", wanted.ordinal()), found });
     }
     Ok(if own.is_managing_stream_synchronization() && is_capturing(stream)? { printed_pointer(view) } else { None })
@@ -86,7 +102,11 @@ pub(super) fn is_capturing(stream: &CudaStream) -> Result<bool> {
 }
 
 /// Runs `work`, which queues something on `stream`, after earlier uses of the memory and before later ones.
-pub(crate) fn in_order<T>(stream: &Arc<CudaStream>, memory: &[Memory<'_>], work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn in_order<T>(
+    stream: &Arc<CudaStream>,
+    memory: &[Memory<'_>],
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let ordinal = stream.context().ordinal();
     let addresses = || memory.iter().filter_map(Address::of);
     let mut elsewhere = addresses().map(|address| address.stream).filter(|&home| home != stream);
@@ -98,7 +118,9 @@ pub(crate) fn in_order<T>(stream: &Arc<CudaStream>, memory: &[Memory<'_>], work:
     }
     elsewhere.clone().try_for_each(|home| stream.join(home)).during("cuStreamWaitEvent", ordinal)?;
     let result = work();
-    let ordered = elsewhere.try_for_each(|home| home.join(stream)).and_then(|()| events.try_for_each(|event| event.record(stream)));
+    let ordered = elsewhere
+        .try_for_each(|home| home.join(stream))
+        .and_then(|()| events.try_for_each(|event| event.record(stream)));
     // If the events fail, only waiting now keeps the memory from being freed or overwritten too early.
     ordered.inspect_err(|_| _ = stream.synchronize()).during("cuEventRecord", ordinal).and(result)
 }

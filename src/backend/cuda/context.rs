@@ -103,7 +103,11 @@ impl Context {
         let arch = (10 * major + minor) as u32;
         if arch < OLDEST_ARCH {
             let reason = format!("it is an sm_{arch}, and castiron needs sm_{OLDEST_ARCH} or later");
-            return Err(Error::Unavailable { what: format!("cuda:{ordinal}"), reason, remedy: "use the CPU or a newer GPU".into() });
+            return Err(Error::Unavailable {
+                what: format!("cuda:{ordinal}"),
+                reason,
+                remedy: "use the CPU or a newer GPU".into(),
+            });
         }
         Ok(Self {
             id,
@@ -132,7 +136,9 @@ impl Context {
         }
         let modules = std::mem::take(&mut *unpoisoned(this.modules.lock()));
         // SAFETY: no thread can reach the modules any more, and their kernels have finished.
-        let unload = |(module, _): (Module, _)| unsafe { result::module::unload(module.0) }.during("cuModuleUnload", this.ordinal);
+        let unload = |(module, _): (Module, _)| {
+            unsafe { result::module::unload(module.0) }.during("cuModuleUnload", this.ordinal)
+        };
         modules.into_iter().map(unload).fold(this.staging.free(), Result::and)
     }
 
@@ -211,7 +217,8 @@ impl Context {
         }
         // SAFETY: nvcc made the image.
         let module = unsafe { result::module::load_data(image.as_ptr().cast()) };
-        let module = self.loaded(module, "build with an nvcc no newer than the driver, and this GPU in CASTIRON_CUDA_ARCHS")?;
+        let module =
+            self.loaded(module, "build with an nvcc no newer than the driver, and this GPU in CASTIRON_CUDA_ARCHS")?;
         modules.push((module, address));
         Ok(module)
     }
@@ -219,11 +226,13 @@ impl Context {
     fn loaded(&self, module: Result<sys::CUmodule, DriverError>, remedy: &str) -> Result<Module> {
         use sys::CUresult::{CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_UNSUPPORTED_PTX_VERSION};
         match module {
-            Err(DriverError(code @ (CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUDA_ERROR_NO_BINARY_FOR_GPU))) => Err(Error::Unavailable {
-                what: format!("code for cuda:{} (sm_{})", self.ordinal, self.arch),
-                reason: format!("the driver, for CUDA {}, refuses it with {code:?}", driver_version()?),
-                remedy: format!("update the driver, or {remedy}"),
-            }),
+            Err(DriverError(code @ (CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUDA_ERROR_NO_BINARY_FOR_GPU))) => {
+                Err(Error::Unavailable {
+                    what: format!("code for cuda:{} (sm_{})", self.ordinal, self.arch),
+                    reason: format!("the driver, for CUDA {}, refuses it with {code:?}", driver_version()?),
+                    remedy: format!("update the driver, or {remedy}"),
+                })
+            }
             other => other.map(Handle).during("cuModuleLoadData", self.ordinal),
         }
     }
@@ -240,7 +249,16 @@ impl Context {
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { result::launch_kernel(function.0, (blocks, 1, 1), (threads, 1, 1), shared_bytes, stream.cu_stream(), arguments) }
-            .during("cuLaunchKernel", self.ordinal)
+        unsafe {
+            result::launch_kernel(
+                function.0,
+                (blocks, 1, 1),
+                (threads, 1, 1),
+                shared_bytes,
+                stream.cu_stream(),
+                arguments,
+            )
+        }
+        .during("cuLaunchKernel", self.ordinal)
     }
 }

@@ -33,7 +33,8 @@ fn probe() -> Result<Version> {
     let unavailable = |reason: String| Error::Unavailable {
         what: "the CUDA driver".into(),
         reason,
-        remedy: "install NVIDIA driver 525 or later (Ubuntu: `sudo ubuntu-drivers install`; Docker: `--gpus all`)".into(),
+        remedy: "install NVIDIA driver 525 or later (Ubuntu: `sudo ubuntu-drivers install`; Docker: `--gpus all`)"
+            .into(),
     };
     let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
     // SAFETY: the driver's initialisers have no preconditions.

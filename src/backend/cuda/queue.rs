@@ -21,7 +21,11 @@ pub(crate) fn open(index: usize) -> Result<Cuda> {
     let count = device_count()?;
     if index >= count {
         let remedy = "check the list in `nvidia-smi -L`, and CUDA_VISIBLE_DEVICES".into();
-        return Err(Error::Unavailable { what: format!("cuda:{index}"), reason: format!("the driver finds {count} GPUs"), remedy });
+        return Err(Error::Unavailable {
+            what: format!("cuda:{index}"),
+            reason: format!("the driver finds {count} GPUs"),
+            remedy,
+        });
     }
     if !cfg!(feature = "nvcc") {
         nvrtc::compiler()?;
@@ -45,13 +49,17 @@ impl Cuda {
     }
 
     fn address<'a>(&self, memory: &Memory<'a>) -> Result<Address<'a>> {
-        Address::of(memory).ok_or_else(|| Error::DeviceMismatch { expected: self.to_string(), found: "another device".into() })
+        Address::of(memory)
+            .ok_or_else(|| Error::DeviceMismatch { expected: self.to_string(), found: "another device".into() })
     }
 
     /// A graph would replay a host transfer with whatever the host memory holds by then.
     fn bind_for_transfer(&self) -> Result<Arc<Context>> {
         if is_capturing(&self.stream)? {
-            return Err(Error::Storage { action: "copy to or from the host", reason: "the stream is capturing a graph" });
+            return Err(Error::Storage {
+                action: "copy to or from the host",
+                reason: "the stream is capturing a graph",
+            });
         }
         Context::bind(self.stream.context())
     }
@@ -68,8 +76,17 @@ impl Cuda {
                 own_context.bind_to_thread().during("cuCtxSetCurrent", self.ordinal())?;
                 let (first, stream) = (source.pointer + start as u64, self.stream.cu_stream());
                 // SAFETY: the caller vouches for both ranges, and each stream waits for the other.
-                unsafe { result::memcpy_peer_async(own_context.cu_ctx(), target.pointer, their_context.cu_ctx(), first, to.bytes, stream) }
-                    .during("cuMemcpyPeerAsync", self.ordinal())
+                unsafe {
+                    result::memcpy_peer_async(
+                        own_context.cu_ctx(),
+                        target.pointer,
+                        their_context.cu_ctx(),
+                        first,
+                        to.bytes,
+                        stream,
+                    )
+                }
+                .during("cuMemcpyPeerAsync", self.ordinal())
             })
         })
     }
@@ -96,7 +113,8 @@ impl Backend for Cuda {
         if len % 2 == 1 {
             let last = self.address(&buffer.memory())?.pointer + len as u64 / 2;
             // SAFETY: that is the last byte of the new buffer.
-            unsafe { result::memset_d8_async(last, 0, 1, self.stream.cu_stream()) }.during("cuMemsetD8Async", self.ordinal())?;
+            unsafe { result::memset_d8_async(last, 0, 1, self.stream.cu_stream()) }
+                .during("cuMemsetD8Async", self.ordinal())?;
         }
         Ok(Box::new(buffer))
     }
@@ -116,10 +134,17 @@ impl Backend for Cuda {
         in_order(&self.stream, &[to], || unsafe { context.staging.upload(&self.stream, pointer, to.bytes, fill) })
     }
 
-    unsafe fn download(&self, from: Memory<'_>, range: Range<usize>, drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    unsafe fn download(
+        &self,
+        from: Memory<'_>,
+        range: Range<usize>,
+        drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let (context, pointer) = (self.bind_for_transfer()?, self.address(&from)?.pointer + range.start as u64);
         // SAFETY: the context is current, and the caller vouches for the memory.
-        in_order(&self.stream, &[from], || unsafe { context.staging.download(&self.stream, pointer, range.len(), drain) })
+        in_order(&self.stream, &[from], || unsafe {
+            context.staging.download(&self.stream, pointer, range.len(), drain)
+        })
     }
 
     unsafe fn copy_directly(&self, from: Memory<'_>, start: usize, to: Memory<'_>) -> Result<bool> {
@@ -133,8 +158,14 @@ impl Backend for Cuda {
         let (_context, pointer) = (self.bind_for_transfer()?, self.address(&to)?.pointer);
         in_order(&self.stream, &[to], || {
             // SAFETY: the caller vouches for both ranges, and the buffer waits for its readers before it changes or goes.
-            unsafe { result::memcpy_htod_async(pointer, std::slice::from_raw_parts(host.add(start), to.bytes), self.stream.cu_stream()) }
-                .during("cuMemcpyHtoDAsync", self.ordinal())?;
+            unsafe {
+                result::memcpy_htod_async(
+                    pointer,
+                    std::slice::from_raw_parts(host.add(start), to.bytes),
+                    self.stream.cu_stream(),
+                )
+            }
+            .during("cuMemcpyHtoDAsync", self.ordinal())?;
             pinned.add_reader(&self.stream).map(|()| true)
         })
     }

@@ -33,13 +33,20 @@ impl Staging {
 
     /// # Safety
     /// The context must be current, and `to` must be `bytes` of its memory that nothing else uses.
-    pub unsafe fn upload(&self, stream: &CudaStream, to: sys::CUdeviceptr, bytes: usize, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
+    pub unsafe fn upload(
+        &self,
+        stream: &CudaStream,
+        to: sys::CUdeviceptr,
+        bytes: usize,
+        fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         for range in pieces(bytes) {
             let mut lease = self.lease()?;
             let staged = lease.bytes(range.len())?;
             fill(range.start, staged)?;
             // SAFETY: the caller vouches for the destination, and the lease keeps the source until the copy is done.
-            unsafe { result::memcpy_htod_async(to + range.start as u64, staged, stream.cu_stream()) }.during("cuMemcpyHtoDAsync", self.ordinal)?;
+            unsafe { result::memcpy_htod_async(to + range.start as u64, staged, stream.cu_stream()) }
+                .during("cuMemcpyHtoDAsync", self.ordinal)?;
             lease.mark_busy(stream)?;
         }
         Ok(())
@@ -47,12 +54,20 @@ impl Staging {
 
     /// # Safety
     /// The context must be current, and `from` must be `bytes` of its memory.
-    pub unsafe fn download(&self, stream: &CudaStream, from: sys::CUdeviceptr, bytes: usize, drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    pub unsafe fn download(
+        &self,
+        stream: &CudaStream,
+        from: sys::CUdeviceptr,
+        bytes: usize,
+        drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let mut requests = pieces(bytes).map(|range| {
             let mut lease = self.lease()?;
             // SAFETY: the caller vouches for the source, and the lease keeps the destination until the copy is done.
-            unsafe { result::memcpy_dtoh_async(lease.bytes(range.len())?, from + range.start as u64, stream.cu_stream()) }
-                .during("cuMemcpyDtoHAsync", self.ordinal)?;
+            unsafe {
+                result::memcpy_dtoh_async(lease.bytes(range.len())?, from + range.start as u64, stream.cu_stream())
+            }
+            .during("cuMemcpyDtoHAsync", self.ordinal)?;
             lease.mark_busy(stream).map(|()| (lease, range))
         });
         let mut next = requests.next().transpose()?;
@@ -74,7 +89,8 @@ impl Staging {
     }
 
     fn allocate(&self) -> Result<Piece> {
-        let done = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate", self.ordinal)?;
+        let done =
+            result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate", self.ordinal)?;
         // SAFETY: the memory is zeroed before any read, and on failure the new event has no other user.
         // It is not write-combined, which would make the host's reads crawl.
         unsafe {

@@ -96,7 +96,8 @@ impl Entry<'_> {
     pub fn read(&self) -> Option<Compiled> {
         let path = self.cache.folder.join(&self.name);
         let bytes = fs::read(&path).ok()?;
-        let Some((_, body)) = bytes.split_first_chunk().filter(|&(&checksum, body)| checksum == self.checksum(body)) else {
+        let Some((_, body)) = bytes.split_first_chunk().filter(|&(&checksum, body)| checksum == self.checksum(body))
+        else {
             log::warn!("{} is corrupt; compiling again", path.display());
             return None;
         };
@@ -111,7 +112,8 @@ impl Entry<'_> {
         static WRITES: AtomicU64 = AtomicU64::new(0);
         let body = [&(cubin.len() as u64).to_le_bytes()[..], cubin, ptx].concat();
         let folder = &self.cache.folder;
-        let draft = folder.join(format!("{}.{}.{}", self.name, std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
+        let draft =
+            folder.join(format!("{}.{}.{}", self.name, std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
         let written = fs::write(&draft, [&self.checksum(&body)[..], &body].concat())
             .and_then(|()| fs::rename(&draft, folder.join(&self.name)))
             .and_then(|()| self.cache.evict());

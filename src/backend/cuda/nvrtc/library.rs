@@ -111,7 +111,11 @@ fn check(status: Status) -> Result<(), String> {
 
 /// NVRTC opens this companion by name, which fails outside the loader's path unless it is already loaded.
 fn load_builtins(nvrtc: &Path, Version { major, minor }: Version) {
-    let name = if cfg!(windows) { format!("nvrtc-builtins64_{major}{minor}.dll") } else { format!("libnvrtc-builtins.so.{major}.{minor}") };
+    let name = if cfg!(windows) {
+        format!("nvrtc-builtins64_{major}{minor}.dll")
+    } else {
+        format!("libnvrtc-builtins.so.{major}.{minor}")
+    };
     // SAFETY: it is part of NVRTC. If it is missing, the first compile says so.
     std::mem::forget(unsafe { libloading::Library::new(nvrtc.with_file_name(name)) });
 }

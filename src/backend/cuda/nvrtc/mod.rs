@@ -36,7 +36,9 @@ fn library() -> Result<&'static Library> {
 /// Compiles for a GPU's architecture, or takes the result from the disk cache. `name` is for messages.
 pub(crate) fn compile(name: &dyn fmt::Display, source: &str, arch: u32, wants_cubin: bool) -> Result<Compiled> {
     let nvrtc = library().map_err(|error| match error {
-        Error::Unavailable { what, reason, remedy } => Error::Unavailable { what: format!("{what}, which {name} needs,"), reason, remedy },
+        Error::Unavailable { what, reason, remedy } => {
+            Error::Unavailable { what: format!("{what}, which {name} needs,"), reason, remedy }
+        }
         other => other,
     })?;
     let target = nvrtc.architectures.iter().copied().filter(|&known| known <= arch).max().unwrap_or(arch);
@@ -47,7 +49,8 @@ pub(crate) fn compile(name: &dyn fmt::Display, source: &str, arch: u32, wants_cu
     let options = ["--std=c++17".into(), "--fmad=false".into(), format!("--gpu-architecture={form}_{target}{suffix}")];
 
     // `form` is left out, because a process learns only from its first cubin that this driver refuses them.
-    let setting = format!("{} {:?} {:?} {target}{suffix} {is_ptx_forced}", nvrtc.version, driver_version().ok(), &options[..2]);
+    let setting =
+        format!("{} {:?} {:?} {target}{suffix} {is_ptx_forced}", nvrtc.version, driver_version().ok(), &options[..2]);
     let entry = disk_cache::Entry::new(&setting, source);
     if let Some(compiled) = entry.as_ref().and_then(disk_cache::Entry::read) {
         log::debug!("read {name} from the disk cache");

@@ -12,7 +12,8 @@ const FILE_NAMES: &[&str] = if cfg!(windows) {
     &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
 };
 
-const PREFIX_VARIABLES: &[&str] = &["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX", "VIRTUAL_ENV"];
+const PREFIX_VARIABLES: &[&str] =
+    &["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX", "VIRTUAL_ENV"];
 
 /// Where libraries lie under a toolkit, a conda prefix or a Python installation.
 const FOLDERS_IN_PREFIX: &[&str] = &[
@@ -87,10 +88,15 @@ fn fit(nvrtc: Version, driver: Option<Version>) -> Fit {
 
 fn usual_prefixes() -> impl Iterator<Item = PathBuf> {
     let named = PREFIX_VARIABLES.iter().filter_map(|name| variable(name)).map(PathBuf::from);
-    let toolkits = if cfg!(windows) { ["Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*"].as_slice() } else { &["usr/local/cuda*", "opt/cuda*"] };
+    let toolkits = if cfg!(windows) {
+        ["Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*"].as_slice()
+    } else {
+        &["usr/local/cuda*", "opt/cuda*"]
+    };
     let user = variable("HOME").map(|home| Path::new(&home).join(".local"));
     // Whatever is on PATH: nvcc's toolkit, or the Python that pip installs into.
-    let programs: Vec<_> = variable("PATH").iter().flat_map(std::env::split_paths).filter(|folder| folder.is_absolute()).collect();
+    let programs: Vec<_> =
+        variable("PATH").iter().flat_map(std::env::split_paths).filter(|folder| folder.is_absolute()).collect();
     let installations = programs.into_iter().filter_map(|folder| Some(folder.parent()?.to_owned()));
     named.chain(toolkits.iter().flat_map(|pattern| matching(Path::new("/"), pattern))).chain(user).chain(installations)
 }
@@ -107,11 +113,14 @@ fn matching(root: &Path, pattern: &str) -> Vec<PathBuf> {
         let Some((start, end)) = component.split_once('*') else { return vec![folder.join(component)] };
         let entries = folder.read_dir().into_iter().flatten().flatten();
         let fits = |name: &str| name.starts_with(start) && name.ends_with(end);
-        let mut paths: Vec<_> = entries.filter(|entry| entry.file_name().to_str().is_some_and(fits)).map(|entry| entry.path()).collect();
+        let mut paths: Vec<_> =
+            entries.filter(|entry| entry.file_name().to_str().is_some_and(fits)).map(|entry| entry.path()).collect();
         paths.sort_by(|a, b| b.cmp(a));
         paths
     };
-    pattern.split('/').fold(vec![root.into()], |folders, component| folders.iter().flat_map(|folder| children(folder, component)).collect())
+    pattern.split('/').fold(vec![root.into()], |folders, component| {
+        folders.iter().flat_map(|folder| children(folder, component)).collect()
+    })
 }
 
 #[cfg(test)]
