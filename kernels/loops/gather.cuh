@@ -1,0 +1,58 @@
+// Any plan, an element to a lane. Neighbouring lanes write neighbouring elements of the first output.
+
+namespace castiron::loops {
+
+// Two 4-bit elements that share a byte are in consecutive lanes, and the first lane writes both. The whole warp calls this.
+CASTIRON_DEVICE void store_nibble(u64 element, u32 value, bool active, bool is_own) {
+    const u64 next_element = __shfl_down_sync(all_lanes, active ? element : 0, 1);
+    const u32 byte = (value & 15) | __shfl_down_sync(all_lanes, value, 1) << 4;
+    const bool starts_pair = active && element % 2 == 0 && next_element == element + 1;
+    const bool ends_pair = __shfl_up_sync(all_lanes, starts_pair, 1);
+    if (!is_own || ends_pair) return;
+    starts_pair ? store<8>(element / 2, &byte) : store_element(4, element, &value);
+}
+
+template <class V>
+CASTIRON_DEVICE void gather(const Parameters<params::Gather, V>& p) {
+    using F = typename V::Functor;
+    F::set_up();
+    // With a 4-bit output, warps overlap: the first and last lanes compute only to tell their neighbours.
+    u32 margin = 0;
+    for_each<V::inputs, V::operands>([&](auto k) { margin |= F::template bits_at_run_time<k>(p.scalars) == 4; });
+    const u32 lane = threadIdx.x % warp_lanes, own_lanes = warp_lanes - 2 * margin;
+
+    u32 indices[V::unroll];
+    bool active[V::unroll];
+    Place<V> places[V::unroll];
+    CASTIRON_UNROLL
+    for (int u = 0; u < V::unroll; ++u) {
+        const u32 warp = (blockIdx.x * V::unroll + u) * (V::threads / warp_lanes) + threadIdx.x / warp_lanes;
+        indices[u] = warp * own_lanes + lane - margin;
+        active[u] = indices[u] < p.shape.len;
+        places[u] = Place<V>::origin(p);
+    }
+    locate(p, 0, indices, places);
+
+    LanesOf<V> lanes[V::unroll] = {};
+    CASTIRON_UNROLL
+    for (int u = 0; u < V::unroll; ++u) {
+        for_each<0, V::inputs>([&](auto k) {
+            load_element(F::template bits_at_run_time<k>(p.scalars), lanes[u].words[k], places[u].at[k], active[u]);
+        });
+    }
+    CASTIRON_UNROLL
+    for (int u = 0; u < V::unroll; ++u) {
+        if (active[u]) compute<V>(p, lanes[u], places[u]);
+        const bool is_own = active[u] && lane - margin < own_lanes;
+        for_each<V::inputs, V::operands>([&](auto k) {
+            const int bits = F::template bits_at_run_time<k>(p.scalars);
+            if (bits == 4) {
+                store_nibble(places[u].at[k], lanes[u].words[k][0], active[u], is_own);
+            } else if (is_own) {
+                store_element(bits, places[u].at[k], lanes[u].words[k]);
+            }
+        });
+    }
+}
+
+}  // namespace castiron::loops

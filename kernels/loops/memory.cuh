@@ -1,0 +1,176 @@
+// Global memory, by element address (see params.h). A chunk is N consecutive elements at a multiple of N.
+//
+// Accesses are inline PTX so that they keep their width and order. Loads are predicated instead of branched around, so
+// that several are in flight at once, and none is `.nc`, because an input may be the output.
+
+namespace castiron::loops {
+
+CASTIRON_DEVICE u64 byte_address(int bits, u64 element) { return bits == 4 ? element / 2 : element * (bits / 8); }
+
+CASTIRON_FN constexpr int words_for(int bits) { return (bits + 31) / 32; }
+
+#define CASTIRON_IF(active, load) "{ .reg .pred p; setp.ne.u32 p, " active ", 0; @p " load "; }"
+
+// Leaves `words` arbitrary unless `active`.
+template <int Bits>
+CASTIRON_DEVICE void load(u32* words, u64 address, u32 active) {
+    if constexpr (Bits > 128) {
+        load<Bits / 2>(words, address, active);
+        load<Bits / 2>(words + Bits / 64, address + Bits / 16, active);
+    } else if constexpr (Bits == 128) {
+        asm volatile(CASTIRON_IF("%5", "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "l"(address), "r"(active));
+    } else if constexpr (Bits == 64) {
+        asm volatile(CASTIRON_IF("%3", "ld.global.v2.u32 {%0, %1}, [%2]")
+                     : "=r"(words[0]), "=r"(words[1])
+                     : "l"(address), "r"(active));
+    } else if constexpr (Bits == 32) {
+        asm volatile(CASTIRON_IF("%2", "ld.global.u32 %0, [%1]") : "=r"(words[0]) : "l"(address), "r"(active));
+    } else if constexpr (Bits == 16) {
+        asm volatile(CASTIRON_IF("%2", "ld.global.u16 %0, [%1]") : "=r"(words[0]) : "l"(address), "r"(active));
+    } else {
+        asm volatile(CASTIRON_IF("%2", "ld.global.u8 %0, [%1]") : "=r"(words[0]) : "l"(address), "r"(active));
+    }
+}
+
+#undef CASTIRON_IF
+
+template <int Bits>
+CASTIRON_DEVICE void store(u64 address, const u32* words) {
+    if constexpr (Bits > 128) {
+        store<Bits / 2>(address, words);
+        store<Bits / 2>(address + Bits / 16, words + Bits / 64);
+    } else if constexpr (Bits == 128) {
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),
+                     "r"(words[2]), "r"(words[3]));
+    } else if constexpr (Bits == 64) {
+        asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+    } else if constexpr (Bits == 32) {
+        asm volatile("st.global.u32 [%0], %1;" ::"l"(address), "r"(words[0]));
+    } else if constexpr (Bits == 16) {
+        asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(words[0]));
+    } else {
+        asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(words[0]));
+    }
+}
+
+// One element, into one or two words. The switch folds away where `bits` is a constant.
+CASTIRON_DEVICE void load_element(int bits, u32* words, u64 element, bool active) {
+    const u64 address = byte_address(bits, element);
+    switch (bits) {
+        case 64: return load<64>(words, address, active);
+        case 32: return load<32>(words, address, active);
+        case 16: return load<16>(words, address, active);
+    }
+    load<8>(words, address, active);
+    if (bits == 4) words[0] = words[0] >> u32(element) % 2 * 4 & 15;
+}
+
+// For a 4-bit element this rewrites the byte, so no other thread may write its other half.
+CASTIRON_DEVICE void store_element(int bits, u64 element, const u32* words) {
+    const u64 address = byte_address(bits, element);
+    switch (bits) {
+        case 64: return store<64>(address, words);
+        case 32: return store<32>(address, words);
+        case 16: return store<16>(address, words);
+        case 8: return store<8>(address, words);
+    }
+    const u32 shift = u32(element) % 2 * 4;
+    u32 byte;
+    load<8>(&byte, address, true);
+    byte = (byte & 0xf0 >> shift) | (words[0] & 15) << shift;
+    store<8>(address, &byte);
+}
+
+// A chunk of elements of `Bits` bits, as it lies in memory.
+template <int Bits, int N>
+struct Chunk {
+    static constexpr int bits = Bits * N, word_count = words_for(bits);
+    u32 words[word_count];
+
+    // From and to the words of a `Vec`, where a 4-bit element has a byte to itself.
+    static CASTIRON_DEVICE Chunk pack(const u32* lanes) {
+        Chunk chunk;
+        if constexpr (Bits == 4) {
+            Vec<u4, N>::from_words(lanes).to_nibbles(chunk.words);
+        } else {
+            Vec<u8, bits / 8>::from_words(lanes).to_words(chunk.words);
+        }
+        return chunk;
+    }
+
+    CASTIRON_DEVICE void unpack(u32* lanes) const {
+        if constexpr (Bits == 4) {
+            Vec<u4, N>::from_nibbles(words).to_words(lanes);
+        } else {
+            Vec<u8, bits / 8>::from_words(words).to_words(lanes);
+        }
+    }
+
+    CASTIRON_DEVICE void load(u64 element, bool active) { loops::load<bits>(words, byte_address(Bits, element), active); }
+    CASTIRON_DEVICE void store(u64 element) const { loops::store<bits>(byte_address(Bits, element), words); }
+
+    // Reads only the bytes that hold elements first..end. It is slow, and meant for the two ends of a buffer.
+    CASTIRON_DEVICE void load_part(u64 element, int first, int end) {
+        CASTIRON_UNROLL
+        for (int i = 0; i < word_count; ++i) words[i] = 0;
+#pragma unroll 1
+        for (int at = (end * Bits - 1) / 8; at >= 0; --at) {
+            u32 byte;
+            loops::load<8>(&byte, byte_address(Bits, element) + at, at >= first * Bits / 8);
+            CASTIRON_UNROLL
+            for (int i = word_count - 1; i > 0; --i) words[i] = __funnelshift_l(words[i - 1], words[i], 8);
+            words[0] = words[0] << 8 | (byte & 0xff);
+        }
+    }
+
+    // Writes only elements first..end, in as few aligned pieces as will do.
+    CASTIRON_DEVICE void store_part(u64 element, int first, int end) const {
+#pragma unroll 1
+        for (u32 at = first * Bits; at < u32(end * Bits);) {
+            const u32 allowed = at | 64 | 0x80000000u >> __clz(end * Bits - at), size = allowed & (0 - allowed);
+            const u32 piece[2] = {word_at(at / 32) >> at % 32, word_at(at / 32 + 1)};
+            const u64 address = byte_address(Bits, element) + at / 8;
+            if (bits > 64 && size == 64) loops::store<64>(address, piece);
+            if (Bits <= 32 && size == 32) loops::store<32>(address, piece);
+            if (Bits <= 16 && size == 16) loops::store<16>(address, piece);
+            if (Bits <= 8 && size == 8) loops::store<8>(address, piece);
+            if (Bits == 4 && size == 4) store_element(4, element + at / 4, piece);
+            at += size;
+        }
+    }
+
+    // The N elements that start `skipped` elements into this chunk and run on into `next`.
+    CASTIRON_DEVICE Chunk shifted(const Chunk& next, u32 skipped) const {
+        const u32 shift = skipped * Bits;
+        if constexpr (bits < 32) {
+            return {{(words[0] | next.words[0] << bits) >> shift}};
+        } else {
+            u32 both[2 * word_count];
+            CASTIRON_UNROLL
+            for (int i = 0; i < word_count; ++i) both[i] = words[i], both[word_count + i] = next.words[i];
+            // Moved down in fixed steps, since a run-time index would put the array in local memory.
+            CASTIRON_UNROLL
+            for (int step = word_count / 2; step * 32 >= Bits && step > 0; step /= 2) {
+                CASTIRON_UNROLL
+                for (int i = 0; i < word_count + step; ++i) both[i] = shift & 32 * step ? both[i + step] : both[i];
+            }
+            Chunk result;
+            CASTIRON_UNROLL
+            for (int i = 0; i < word_count; ++i) {
+                result.words[i] = Bits < 32 ? __funnelshift_r(both[i], both[i + 1], shift) : both[i];
+            }
+            return result;
+        }
+    }
+
+    CASTIRON_DEVICE u32 word_at(u32 index) const {
+        u32 word = 0;
+        CASTIRON_UNROLL
+        for (int i = 0; i < word_count; ++i) word |= index == i ? words[i] : 0;
+        return word;
+    }
+};
+
+}  // namespace castiron::loops

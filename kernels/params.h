@@ -1,0 +1,96 @@
+// The kernel parameters that the host fills in. After a change, run scripts/generate-params for the Rust side.
+//
+// An "element address" is a device address divided by the size of an element, so a 4-bit element has one too.
+// Every struct is a whole number of 64-bit words, so that they follow one another without padding.
+
+#ifndef CASTIRON_PARAMS_H
+#define CASTIRON_PARAMS_H
+
+namespace castiron {
+namespace params {
+
+/// Division by multiplying: `n / value` is `(mulhi(n, multiplier) + n) >> shift` for any `n` below 2^31.
+struct alignas(8) Divisor {
+    unsigned value;
+    unsigned multiplier;
+    unsigned shift;
+    unsigned unused;
+};
+
+/// An operand, or the noise positions of a stochastic cast.
+struct Track {
+    /// The element address at which every coordinate is zero.
+    unsigned long long origin;
+    /// Ragged rows only: the element address of the buffer's first whole chunk.
+    unsigned long long first_chunk;
+    /// Ragged rows only: the elements in the buffer's whole chunks.
+    unsigned long long chunked_len;
+};
+
+/// The flat loop covers elements `start..end` from the origins, which are aligned.
+struct Flat {
+    /// Less than one chunk for each thread of a block.
+    unsigned long long start;
+    unsigned long long end;
+    /// The blocks that do whole chunks. If `start` or `end` cuts a chunk, one more block follows them.
+    unsigned long long tiles;
+};
+
+/// Axis 0 of the row loops counts the chunks of a row.
+struct alignas(8) Rows {
+    unsigned rank;
+    /// In all rows together.
+    unsigned chunks;
+    /// The elements in a row.
+    unsigned len;
+    /// Ragged rows only: chunk 0 starts at the first output's element address with these bits cleared.
+    unsigned phase_mask;
+};
+
+/// Axis 0 of the tiled loops counts tiles across the columns, and axis 1 down the lines. Strides are per element.
+struct Tiled {
+    /// The lines of a tile.
+    Divisor height;
+    /// How threads share a tile: its height with the idle lines if the loop is wide, and otherwise its width.
+    Divisor walk;
+    unsigned rank;
+    /// The columns of a tile.
+    unsigned width;
+    unsigned columns;
+    unsigned lines;
+    /// If the loop is not wide, the slots from one column to the next in shared memory.
+    unsigned pitch;
+    unsigned unused;
+};
+
+/// Every axis of the gather loop counts elements.
+struct alignas(8) Gather {
+    unsigned rank;
+    unsigned len;
+};
+
+/// The scalars of the general kernel: a cast and perhaps a clip, on types that are known at run time.
+struct General {
+    unsigned long long seed;
+    unsigned long long offset;
+    /// Bit patterns.
+    unsigned long long min;
+    unsigned long long max;
+    /// The values of `castiron::DType`, `Round` and `Overflow`.
+    unsigned char from;
+    unsigned char to;
+    unsigned char round;
+    unsigned char overflow;
+    /// The room that an element takes in memory.
+    unsigned char from_bits;
+    unsigned char to_bits;
+    /// 0 or 1.
+    unsigned char is_stochastic;
+    /// 1 to clip before the cast, 2 to clip after it, and 0 not to clip.
+    unsigned char clip_step;
+};
+
+}  // namespace params
+}  // namespace castiron
+
+#endif

@@ -1,0 +1,128 @@
+//! Turns a job into a launch of one of the loops in `kernels/loops`.
+
+#[cfg(feature = "nvcc")]
+pub(crate) mod ahead;
+mod arguments;
+mod geometry;
+#[cfg_attr(not(feature = "nvcc"), allow(dead_code))]
+mod params;
+mod policy;
+mod source;
+mod variant;
+
+pub(crate) use source::device_function;
+
+use super::{Code, Context, Function};
+use crate::backend::Job;
+use crate::error::Result;
+use crate::plan::{Loop, Plan};
+use crate::program::Kernel;
+use arguments::Arguments;
+use cudarc::driver::CudaStream;
+use geometry::{Geometry, Grid};
+use policy::{Operand, Policy};
+use std::sync::LazyLock;
+use variant::{Access, Form, Variant};
+
+static POLICY: LazyLock<Policy> = LazyLock::new(|| Policy::new(crate::settings::tuned));
+
+/// Compiles every variant that a plan of this kind, rank and access could select.
+pub(crate) fn prepare(context: &Context, kernel: &Kernel, plan: &Plan) -> Result<()> {
+    geometry::possible_forms(plan).iter().try_for_each(|&form| {
+        let variant = geometry::variant_for(&POLICY, form, kernel, plan);
+        #[cfg(feature = "nvcc")]
+        if ahead::needs_general(context, kernel, &variant) {
+            return ahead::general(context).map(drop);
+        }
+        compiled(context, kernel, &variant).map(drop)
+    })
+}
+
+/// Queues a job on a stream of this context.
+///
+/// # Safety
+/// The job must keep the promises listed on [`Job`], and its memory must be ready for use on `stream`.
+pub(crate) unsafe fn launch(context: &Context, stream: &CudaStream, job: &Job<'_>) -> Result<()> {
+    let geometry = Geometry { policy: &POLICY, job };
+    let is_large = job.plan.len() > geometry.policy.max_launch as usize;
+    // SAFETY: each half is a part of the caller's job. They run in turn, so they may share a byte.
+    let split =
+        || halves(job.plan).iter().try_for_each(|plan| unsafe { launch(context, stream, &Job { plan, ..*job }) });
+    let run = |function, variant: &Variant, scalars: &[u64]| {
+        let mut arguments = Arguments::new();
+        let Grid { blocks, shared_bytes } = geometry.lay_out(variant, scalars, &mut arguments);
+        // SAFETY: the grid and the arguments were laid out for the function's variant, which then reads only the
+        // job's buffers and writes only its outputs.
+        unsafe {
+            context.launch(function, stream, blocks, variant.threads, shared_bytes, &mut [arguments.as_pointer()])
+        }
+    };
+
+    if is_large && job.plan.kind != Loop::Flat {
+        return split();
+    }
+    let variant = geometry.choose();
+    #[cfg(feature = "nvcc")]
+    if ahead::needs_general(context, job.kernel, &variant) {
+        let scalars = ahead::general_scalars(job);
+        return if is_large { split() } else { run(ahead::general(context)?, &ahead::GENERAL, &scalars) };
+    }
+    if is_large && variant.form != Form::Flat {
+        return split();
+    }
+    run(compiled(context, job.kernel, &variant)?, &variant, &job.scalars[..source::scalar_count(job.kernel)])
+}
+
+fn compiled(context: &Context, kernel: &Kernel, variant: &Variant) -> Result<Function> {
+    context.function(kernel, variant, || {
+        Arguments::check_room(variant, source::scalar_count(kernel))?;
+        log::debug!("{kernel}: {variant}");
+        #[cfg(feature = "nvcc")]
+        if let Some(code) = ahead::code(context, kernel, variant) {
+            return Ok(code);
+        }
+        Ok(Code::Source(source::kernel_source(kernel, variant)))
+    })
+}
+
+/// Cuts the longest axis at a power of two, which keeps whatever alignment there is.
+#[cold]
+fn halves(plan: &Plan) -> [Plan; 2] {
+    let axis = (0..plan.shape.len()).max_by_key(|&axis| plan.shape[axis]).unwrap_or(0);
+    let cut = plan.shape[axis].next_power_of_two() / 2;
+    let (mut first, mut second) = (plan.clone(), plan.clone());
+    first.shape[axis] = cut;
+    second.shape[axis] -= cut;
+    for track in &mut second.tracks {
+        track.offset = track.offset.wrapping_add_signed(cut as isize * track.strides[axis]);
+    }
+    [first, second]
+}
+
+/// The kernel's flat loop over contiguous operands, as a file that compiles on its own.
+pub(crate) fn program_source(kernel: &Kernel, arch: u32) -> Result<String> {
+    let operand = |bits, is_input| Operand { bits, is_input, access: Access::Contiguous };
+    let stored_bits = |dtype: crate::DType| dtype.bits().next_power_of_two();
+    let operands = (kernel.input_dtypes().map(|dtype| operand(stored_bits(dtype), true)))
+        .chain(kernel.output_dtypes().map(|dtype| operand(stored_bits(dtype), false)))
+        .chain((0..source::position_count(kernel)).map(|_| operand(0, false)));
+    let variant = POLICY.variant(Form::Flat, 1, kernel.nodes.len(), operands);
+    let scalars = source::scalar_count(kernel);
+    Arguments::check_room(&variant, scalars)?;
+    let Variant { threads, elements, tracks, .. } = variant;
+    let (tile, suffix) = (variant.tile(), if arch >= 100 { "a" } else { "" });
+    Ok(format!(
+        "// castiron: {kernel}, over contiguous buffers that are aligned to {elements} elements.\n\
+         // Compile with -arch=sm_{arch}{suffix} -std=c++17 --fmad=false.\n\
+         //\n\
+         // For `len` elements, let tiles = ceil(floor(len / {elements}) / {tile}). Launch `castiron_kernel` with tiles + 1\n\
+         // blocks of {threads} threads. Its one argument is these 64-bit words:\n\
+         //   0, len, tiles;\n\
+         //   for each input and then each output: its address * 8 / the bits that an element takes, 0, 0;\n\
+         //   for each stochastic cast: 0, 0, 0;\n\
+         //   the bit patterns of the {scalars} scalars;\n\
+         //   {} zeros.\n\n{}",
+        usize::from(scalars == 0) + 2 + tracks,
+        source::kernel_source(kernel, &variant),
+    ))
+}

@@ -1,0 +1,97 @@
+//! One compiled form of a loop, and its entry point. build.rs shares this file, so it uses nothing from the crate.
+
+use std::fmt;
+
+/// A loop in `kernels/loops`, as far as it is chosen at compile time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// One axis, with all operands aligned alike.
+    Flat,
+    /// One axis, with an input that is misaligned against the outputs.
+    Shifted,
+    /// Rows of whole, aligned chunks.
+    Rows,
+    /// Rows of any length and alignment.
+    Ragged,
+    /// A tile of aligned chunks, computed along the outputs' fastest axis.
+    WideTile,
+    /// The same, computed along the other axis, because the first is short.
+    TurnedTile,
+    /// A tile of single elements.
+    Tile,
+    Gather,
+}
+
+impl Form {
+    /// The loop's function, and the struct in `params.h` that gives its shape.
+    pub fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Flat => ("flat", "Flat"),
+            Self::Rows => ("rows", "Rows"),
+            Self::Shifted | Self::Ragged => ("ragged", "Rows"),
+            Self::WideTile | Self::TurnedTile | Self::Tile => ("tiled", "Tiled"),
+            Self::Gather => ("gather", "Gather"),
+        }
+    }
+}
+
+/// `Access` in `variant.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Contiguous,
+    Broadcast,
+    Strided,
+    Staged,
+}
+
+/// With the functor, all that selects machine code. It holds no size, stride or address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub form: Form,
+    pub threads: u32,
+    /// In a chunk, which one lane moves at once.
+    pub elements: u32,
+    /// Chunks for each thread.
+    pub unroll: u32,
+    /// How many axes the parameters have room for.
+    pub axes: usize,
+    pub tracks: usize,
+    /// Two bits for each track.
+    pub accesses: u128,
+}
+
+impl Variant {
+    pub fn access(&self, track: usize) -> Access {
+        [Access::Contiguous, Access::Broadcast, Access::Strided, Access::Staged]
+            [(self.accesses >> (2 * track)) as usize % 4]
+    }
+
+    /// The chunks that one block does.
+    pub fn tile(&self) -> u32 {
+        self.threads * self.unroll
+    }
+
+    /// The source of a kernel that runs this loop over a functor.
+    pub fn entry_point(&self, name: &str, functor: &str) -> String {
+        let Self { threads, elements, unroll, axes, .. } = self;
+        let (function, shape) = self.form.names();
+        let accesses: String = (0..self.tracks).map(|track| format!(", {:?}", self.access(track))).collect();
+        format!(
+            "\nnamespace castiron::loops {{\n\
+             // {self}\n\
+             using {name}_variant = Variant<{functor}, {threads}, {elements}, {unroll}, {axes}{accesses}>;\n\
+             using {name}_parameters = Parameters<params::{shape}, {name}_variant>;\n\
+             }}\n\
+             extern \"C\" __global__ void __launch_bounds__({threads}) {name}(const castiron::loops::{name}_parameters p) {{\n    \
+                 castiron::loops::{function}(p);\n\
+             }}\n"
+        )
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { form, threads, elements, unroll, .. } = self;
+        write!(f, "{form:?} loop: {threads} threads, each with {unroll} chunks of {elements} elements")
+    }
+}
