@@ -4,7 +4,7 @@
 
 namespace castiron::loops {
 
-constexpr u32 warp_lanes = 32, all_lanes = ~0u;
+enum : u32 { warp_lanes = 32, all_lanes = ~0u };
 
 // How a track moves along axis 0. A staged operand is faster along axis 1, and passes through shared memory.
 enum Access { Contiguous, Broadcast, Strided, Staged };
@@ -58,7 +58,7 @@ struct Index {
     CASTIRON_FN constexpr operator int() const { return I; }
 };
 
-// A loop whose counter is a constant expression.
+// A loop whose counter is a constant expression. NVRTC takes generic lambdas only with -default-device.
 template <int Begin, int End, class Body>
 CASTIRON_DEVICE void for_each(const Body& body) {
     if constexpr (Begin < End) {

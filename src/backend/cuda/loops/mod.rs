@@ -113,7 +113,7 @@ pub(crate) fn program_source(kernel: &Kernel, arch: u32) -> Result<String> {
     let (tile, suffix) = (variant.tile(), if arch >= 100 { "a" } else { "" });
     Ok(format!(
         "// castiron: {kernel}, over contiguous buffers that are aligned to {elements} elements.\n\
-         // Compile with -arch=sm_{arch}{suffix} -std=c++17 --fmad=false.\n\
+         // Compile with -arch=sm_{arch}{suffix} -std=c++17 --fmad=false, and under NVRTC also -default-device.\n\
          //\n\
          // For `len` elements, let tiles = ceil(floor(len / {elements}) / {tile}). Launch `castiron_kernel` with tiles + 1\n\
          // blocks of {threads} threads. Its one argument is these 64-bit words:\n\

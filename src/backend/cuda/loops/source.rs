@@ -129,11 +129,14 @@ impl<'a> Functor<'a> {
 
     /// An expression for a `Vec` of the node's values.
     fn value(&mut self, id: usize, node: &Node) -> String {
-        let dtype = type_name(node.dtype);
+        let (kernel, dtype) = (self.kernel, type_name(node.dtype));
         let args = List(node.args.iter().map(|id| format!("v{id}"))).to_string();
         let each = |function: &str| {
             let comma = if args.is_empty() { "" } else { ", " };
-            format!("each<{dtype}, N>([](auto... x) {{ return {function}(x...); }}{comma}{args})")
+            let typed =
+                List(node.args.iter().enumerate().map(|(k, &id)| format!("{} x{k}", type_name(kernel.node(id).dtype))));
+            let names = List((0..node.args.len()).map(|k| format!("x{k}")));
+            format!("each<{dtype}, N>([]({typed}) {{ return {function}({names}); }}{comma}{args})")
         };
         match &node.step {
             Step::Input(k) => format!("input<{dtype}, N>(lanes.words[{k}])"),

@@ -46,7 +46,12 @@ pub(crate) fn compile(name: &dyn fmt::Display, source: &str, arch: u32, wants_cu
     let suffix = if target == arch && arch >= 100 { "a" } else { "" };
     let is_ptx_forced = settings::variable("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
     let form = if wants_cubin && target == arch && !is_ptx_forced { "sm" } else { "compute" };
-    let options = ["--std=c++17".into(), "--fmad=false".into(), format!("--gpu-architecture={form}_{target}{suffix}")];
+    let options = [
+        "--std=c++17".into(),
+        "--fmad=false".into(),
+        "-default-device".into(),
+        format!("--gpu-architecture={form}_{target}{suffix}"),
+    ];
 
     // `form` is left out, because a process learns only from its first cubin that this driver refuses them.
     let setting =
