@@ -1,8 +1,9 @@
 //! Cast and clip of slices and arrays, on the CPU and without allocating.
 
+use crate::backend::cpu::{Engine, cast::Route, flat::Pass};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
-use crate::scalar::{Mode, bounds};
+use crate::scalar::{Conversion, Mode, Rounding, bounds};
 use core::mem::MaybeUninit;
 
 /// Casts each element of `src` into `dst`, which must be as long.
@@ -85,7 +86,7 @@ pub fn clip_into<T: Element>(
     check_lengths(src.len(), dst.len())?;
     let bounds = bounds(min.into(), max.into())?;
     // SAFETY: the slices are distinct and of one length.
-    unsafe { clip(src.as_ptr(), dst.as_mut_ptr(), src.len(), bounds) };
+    unsafe { clip(T::DTYPE, src.as_ptr().cast(), dst.as_mut_ptr().cast(), src.len(), bounds) };
     Ok(())
 }
 
@@ -100,7 +101,7 @@ pub fn clip_into<T: Element>(
 pub fn clip_in_place<T: Element>(data: &mut [T], min: impl Into<Option<T>>, max: impl Into<Option<T>>) -> Result<()> {
     let (bounds, start) = (bounds(min.into(), max.into())?, data.as_mut_ptr());
     // SAFETY: source and destination are the same slice.
-    unsafe { clip(start, start, data.len(), bounds) };
+    unsafe { clip(T::DTYPE, start.cast(), start.cast(), data.len(), bounds) };
     Ok(())
 }
 
@@ -148,20 +149,23 @@ fn check_lengths(src: usize, dst: usize) -> Result<()> {
     if src == dst { Ok(()) } else { Err(Error::LengthMismatch { src, dst }) }
 }
 
+/// # Safety
+/// As for [`Pass::run`].
 unsafe fn cast<S: Element, D: Element>(src: *const S, dst: *mut D, len: usize, mode: Mode) {
-    for index in 0..len {
-        let mode = mode.offset(mode.offset.wrapping_add(index as u64));
-        // SAFETY: both hold `len` elements.
-        unsafe { dst.add(index).write(crate::cast_with(src.add(index).read(), mode)) };
+    // Not generic, so that a caller's pairs of types cost no code.
+    unsafe fn untyped([source, target]: [DType; 2], from: *const u8, to: *mut u8, len: usize, mode: Mode) {
+        let conversion = Conversion::new(source, target, mode);
+        let noise = mode.seed.filter(|_| conversion.rounding == Rounding::Stochastic).map(|seed| [seed, mode.offset]);
+        // SAFETY: passed on from the caller.
+        unsafe { Pass { route: &Route::cast(source, target, conversion), noise, from, to }.run(&Engine::get(), len) }
     }
+    // SAFETY: passed on from the caller.
+    unsafe { untyped([S::DTYPE, D::DTYPE], src.cast(), dst.cast(), len, mode) }
 }
 
-unsafe fn clip<T: Element>(src: *const T, dst: *mut T, len: usize, [min, max]: [u64; 2]) {
-    use crate::dtype::{from_raw, to_raw};
-    for index in 0..len {
-        // SAFETY: both hold `len` elements.
-        unsafe {
-            dst.add(index).write(from_raw(crate::scalar::clip_bits(to_raw(src.add(index).read()), T::DTYPE, min, max)))
-        };
-    }
+/// # Safety
+/// As for [`Pass::run`].
+unsafe fn clip(dtype: DType, from: *const u8, to: *mut u8, len: usize, bounds: [u64; 2]) {
+    // SAFETY: passed on from the caller.
+    unsafe { Pass { route: &Route::clip(dtype, bounds), noise: None, from, to }.run(&Engine::get(), len) }
 }

@@ -3,6 +3,7 @@
 pub(crate) const PHILOX_MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
 pub(crate) const PHILOX_KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
 
+#[inline(always)]
 const fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     let mut round = 0;
     while round < 10 {
@@ -20,10 +21,15 @@ const fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     counter
 }
 
-/// The 16 bits at a position of a seed's sequence. One Philox block serves eight positions, low halves first.
+/// The Philox block that serves the eight positions from `8 * group` on, low halves first.
+#[inline(always)]
+pub(crate) const fn noise_group(seed: u64, group: u64) -> [u32; 4] {
+    philox([group as u32, (group >> 32) as u32, 0, 0], [seed as u32, (seed >> 32) as u32])
+}
+
+/// The 16 bits at a position of a seed's sequence.
 pub(crate) const fn noise(seed: u64, position: u64) -> u16 {
-    let (block, half) = (position / 8, position as usize % 8);
-    let words = philox([block as u32, (block >> 32) as u32, 0, 0], [seed as u32, (seed >> 32) as u32]);
+    let (words, half) = (noise_group(seed, position / 8), position as usize % 8);
     (words[half / 2] >> (half % 2 * 16)) as u16
 }
 

@@ -1,5 +1,6 @@
 //! The CPU as a [`Backend`]. Every job has finished when `launch` returns.
 
+use super::Engine;
 use super::memory::HostBuffer;
 use crate::backend::{Backend, Buffer, Job, Memory, Place};
 use crate::dtype::DType;
@@ -32,7 +33,8 @@ pub(super) fn address(memory: &Memory<'_>) -> Result<*mut u8> {
 
 impl Backend for Cpu {
     fn description(&self) -> String {
-        format!("portable, {} threads", rayon::current_num_threads())
+        let threads = rayon::current_num_threads();
+        format!("{} kernels on {threads} thread{}", Engine::get().simd.name(), if threads == 1 { "" } else { "s" })
     }
 
     fn shares_memory_with(&self, other: &dyn Backend) -> bool {
@@ -53,7 +55,7 @@ impl Backend for Cpu {
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
         self.prepare(job.kernel, job.plan)?;
         // SAFETY: the caller keeps the job's promises.
-        unsafe { super::reference::run(job) }
+        unsafe { super::loops::run(&Engine::get(), job) }
     }
 
     unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Host buffers, and the cache that spares large results the cost of fresh pages.
 
-use super::Cpu;
+use super::simd::LINE;
+use super::{Cpu, Engine};
 use crate::backend::{Buffer, Memory, Place};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
@@ -8,10 +9,6 @@ use std::alloc::{self, Layout};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-
-const LINE: usize = 64;
-const CACHED_FROM: usize = 128 << 10;
-const CACHE_BYTES: usize = 1 << 30;
 
 /// Initialised memory from the global allocator.
 struct Allocation {
@@ -30,6 +27,8 @@ impl Allocation {
         let layout = Layout::from_size_align(capacity.checked_add(LINE)?, 1).ok()?;
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        #[cfg(all(target_os = "linux", not(miri)))]
+        advise_huge_pages(start.as_ptr(), layout.size());
         Some(Self { start, layout })
     }
 
@@ -48,6 +47,32 @@ impl Drop for Allocation {
         // SAFETY: `new` allocated this with this layout.
         unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
     }
+}
+
+/// Huge pages take far fewer faults to fill, and let a transposition's scattered rows share TLB entries.
+#[cfg(all(target_os = "linux", not(miri)))]
+fn advise_huge_pages(start: *mut u8, bytes: usize) {
+    use std::ffi::{c_int, c_void};
+    const HUGE_PAGE: usize = 2 << 20;
+    const MADV_HUGEPAGE: c_int = 14;
+    unsafe extern "C" {
+        fn madvise(start: *mut c_void, bytes: usize, advice: c_int) -> c_int;
+    }
+    let head = start.addr().wrapping_neg() % HUGE_PAGE;
+    let whole = bytes.saturating_sub(head) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        // SAFETY: the pages lie within the allocation, and the advice leaves their contents alone. A refusal is harmless.
+        unsafe { madvise(start.add(head).cast(), whole, MADV_HUGEPAGE) };
+    }
+}
+
+/// Room for `len` items of a job's working memory.
+pub(crate) fn try_vec<T>(len: usize, item: impl FnMut() -> T) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    let bytes = len as u128 * size_of::<T>() as u128;
+    items.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { device: Cpu.to_string(), bytes })?;
+    items.resize_with(len, item);
+    Ok(items)
 }
 
 /// Freed allocations, oldest first.
@@ -93,7 +118,7 @@ impl HostBuffer {
         let wanted = || if dtype.bits() == 4 { len.div_ceil(2) as u128 } else { len as u128 * dtype.size() as u128 };
         let out_of_memory = || Error::OutOfMemory { device: Cpu.to_string(), bytes: wanted() };
         let bytes = dtype.bytes_for(len).ok_or_else(out_of_memory)?;
-        let cached = if bytes >= CACHED_FROM { Cache::shared().take(bytes) } else { None };
+        let cached = if bytes >= Engine::get().policy.cached_from_bytes { Cache::shared().take(bytes) } else { None };
         let after_emptying_the_cache = || {
             Cache::shared().0.clear();
             Allocation::new(bytes)
@@ -118,8 +143,9 @@ impl Drop for HostBuffer {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let allocation = unsafe { ManuallyDrop::take(&mut self.allocation) };
-        if allocation.capacity() >= CACHED_FROM {
-            let evicted = Cache::shared().put(allocation, CACHE_BYTES);
+        let policy = Engine::get().policy;
+        if allocation.capacity() >= policy.cached_from_bytes {
+            let evicted = Cache::shared().put(allocation, policy.cache_bytes);
             drop(evicted);
         }
     }
@@ -145,5 +171,39 @@ unsafe impl<T: Element> Sync for Adopted<T> {}
 impl<T: Element> Buffer for Adopted<T> {
     fn memory(&self) -> Memory<'_> {
         Memory { place: Place::Host(self.data, None), bytes: self.values.len() * size_of::<T>() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_reuses_close_sizes_and_evicts_the_oldest() {
+        let mut cache = Cache(Vec::new());
+        let mut put =
+            |bytes| cache.put(Allocation::new(bytes).unwrap(), 1000).iter().map(Allocation::capacity).sum::<usize>();
+        assert_eq!([300, 400, 200, 1001, 350].map(&mut put), [0, 0, 0, 1001, 300]);
+        let taken = [401, 100, 330, 330, 330].map(|bytes| cache.take(bytes).map(|held| held.capacity()));
+        assert_eq!(taken, [None, None, Some(350), Some(400), None]);
+    }
+
+    #[test]
+    fn a_reused_buffer_is_aligned_and_has_a_clear_spare_nibble() {
+        const BYTES: usize = 777_777;
+        let used = HostBuffer::new(DType::U8, BYTES).unwrap();
+        // SAFETY: the buffer holds that many bytes.
+        unsafe { used.allocation.data().write_bytes(0xff, BYTES) };
+        drop(used);
+        let packed = HostBuffer::new(DType::I4, 2 * BYTES - 1).unwrap();
+        assert_eq!(packed.allocation.data().addr() % LINE, 0);
+        // SAFETY: as above.
+        assert_eq!(unsafe { packed.allocation.data().add(BYTES - 1).read() }, 0);
+    }
+
+    #[test]
+    fn a_failed_allocation_is_an_error() {
+        let error = HostBuffer::new(DType::F32, isize::MAX as usize / 8).err();
+        assert!(matches!(error, Some(Error::OutOfMemory { bytes, .. }) if bytes == isize::MAX as u128 / 8 * 4));
     }
 }

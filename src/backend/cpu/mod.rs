@@ -1,11 +1,54 @@
-//! The CPU back end.
+//! The CPU back end. Its layers, from the bottom:
+//!
+//! - `simd`: instruction sets, and the loop that the compiler vectorises for each.
+//! - `cast`, `noise` and `fused`: kernels on one cache-sized block.
+//! - `flat` and `loops`: walk memory in blocks, on the threads of `threads`, as `policy` says.
+//! - `device` and `memory`: the `Backend`.
 
+pub(crate) mod cast;
 #[cfg(feature = "std")]
 mod device;
+pub(crate) mod flat;
+#[cfg(feature = "std")]
+pub(crate) mod fused;
+#[cfg(feature = "std")]
+pub(crate) mod loops;
 #[cfg(feature = "std")]
 mod memory;
-#[cfg(feature = "std")]
-mod reference;
+pub(crate) mod noise;
+pub(crate) mod policy;
+pub(crate) mod simd;
+#[cfg(all(test, feature = "std"))]
+mod tests;
+mod threads;
 
 #[cfg(feature = "std")]
 pub(crate) use {device::Cpu, memory::adopt};
+
+use policy::Policy;
+use simd::Simd;
+
+/// The instruction set and the tuning that work runs with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Engine {
+    pub simd: Simd,
+    pub policy: Policy,
+}
+
+impl Engine {
+    /// The process's own, from the processor and the environment, which are looked at once.
+    #[cfg(feature = "std")]
+    pub fn get() -> Self {
+        static ENGINE: std::sync::OnceLock<Engine> = std::sync::OnceLock::new();
+        *ENGINE.get_or_init(|| {
+            let ceiling = crate::settings::variable("CASTIRON_SIMD");
+            let simd = ceiling.map_or_else(Simd::best, |name| Simd::at_most(&name.to_string_lossy()));
+            Self { simd, policy: Policy::new(crate::settings::tuned) }
+        })
+    }
+
+    #[cfg(not(feature = "std"))]
+    pub fn get() -> Self {
+        Self { simd: Simd::best(), policy: Policy::new(|_, default| default) }
+    }
+}

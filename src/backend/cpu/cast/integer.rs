@@ -1,0 +1,108 @@
+//! One element between integers and floats, in forms that need no 64-bit conversion instruction.
+
+use super::float::sticky;
+use super::round::Bias;
+use crate::dtype::IntFormat;
+
+const SIGN: u64 = 1 << 63;
+
+/// Truncates and clamps to an integer format that `i32` holds, and whose limits the float holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Truncator<F> {
+    least: F,
+    greatest: F,
+    mask: i32,
+}
+
+macro_rules! truncator {
+    ($float:ty) => {
+        impl Truncator<$float> {
+            pub fn new(int: IntFormat) -> Self {
+                Self { least: -(int.min_magnitude() as $float), greatest: int.max() as $float, mask: int.mask() as i32 }
+            }
+
+            #[inline(always)]
+            pub fn truncate(self, x: $float) -> i32 {
+                let x = if x.is_nan() { 0.0 } else { x };
+                let x = if x > self.least { x } else { self.least };
+                let x = if x < self.greatest { x } else { self.greatest };
+                // SAFETY: `x` lies between the limits of a format that `i32` holds.
+                (unsafe { x.to_int_unchecked::<i32>() }) & self.mask
+            }
+        }
+    };
+}
+truncator!(f32);
+truncator!(f64);
+
+/// Rust's `as`, which the compiler does not vectorise.
+macro_rules! saturating {
+    ($name:ident, $float:ty, $int:ty) => {
+        #[inline(always)]
+        pub(crate) fn $name(x: $float) -> $int {
+            const END: $float = (<$int>::MAX as u64 + 1) as $float;
+            let raised = if x < <$int>::MIN as $float { <$int>::MIN as $float } else { x };
+            // SAFETY: the value is zero, or lies from the type's least value to just short of its end.
+            let truncated = unsafe { (if raised < END { raised } else { 0.0 }).to_int_unchecked() };
+            if x >= END { <$int>::MAX } else { truncated }
+        }
+    };
+}
+saturating!(f32_to_i32, f32, i32);
+saturating!(f32_to_u32, f32, u32);
+saturating!(f64_to_u32, f64, u32);
+
+/// `i64` or `u64`. The two share their loops.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Long {
+    /// The magnitude of the least value, which is also the sign bit.
+    sign: u64,
+}
+
+impl Long {
+    pub fn new(int: IntFormat) -> Self {
+        Self { sign: int.min_magnitude() }
+    }
+
+    /// To nearest-even: each half becomes the mantissa of an exact `f64`, and adding them rounds once.
+    #[inline(always)]
+    pub fn to_f64(self, bits: u64) -> f64 {
+        const LOW_UNIT: f64 = (1u64 << 52) as f64;
+        const HIGH_UNIT: f64 = (1u128 << 84) as f64;
+        let high = f64::from_bits((HIGH_UNIT.to_bits() | self.sign >> 32) ^ bits >> 32);
+        let low = f64::from_bits(LOW_UNIT.to_bits() | bits & 0xffff_ffff);
+        (high - (HIGH_UNIT + LOW_UNIT + self.sign as f64)) + low
+    }
+
+    /// Exact, or rounded to odd with 41 digits above the odd one: those of `f32`, and more than stochastic rounding reads.
+    #[inline(always)]
+    pub fn to_odd_f64(self, bits: u64) -> f64 {
+        let is_small = bits.wrapping_add(self.sign >> 11) >> 53 == 0;
+        self.to_f64(sticky(bits, if is_small { 0 } else { 0x7ff }))
+    }
+
+    /// With any rounding.
+    #[inline(always)]
+    pub fn round_to_f64(self, bits: u64, bias: Bias, noise: u16) -> f64 {
+        let negative = bits & self.sign != 0;
+        let magnitude = if negative { bits.wrapping_neg() } else { bits };
+        // The exponent of the 11 leading bits, as a float, is the count of digits that do not fit.
+        let leading = f64::from((magnitude >> 53) as i32).to_bits() >> 52;
+        let dropped = leading.saturating_sub(1022) & 63;
+        let (whole, fraction) = (magnitude >> dropped, magnitude << 1 << (63 - dropped));
+        let steps = whole + u64::from(bias.raises_u64(negative, whole, fraction, noise));
+        let step = f64::from_bits(u64::from(negative) << 63 | (1023 + dropped) << 52);
+        Self { sign: 0 }.to_f64(steps) * step
+    }
+
+    /// Truncates and clamps an `f64`.
+    #[inline(always)]
+    pub fn truncate(self, bits: u64) -> u64 {
+        let (negative, x) = (bits >= SIGN, f64::from_bits(bits).abs());
+        let shift = (1023 + 63u64).wrapping_sub(x.to_bits() >> 52);
+        let whole = if shift < 64 { (bits << 11 | SIGN) >> shift } else { 0 };
+        let (end, limit) = if negative { (self.sign as f64, self.sign) } else { (!self.sign as f64, !self.sign) };
+        let magnitude = if x >= end { limit } else { whole };
+        if negative { magnitude.wrapping_neg() } else { magnitude }
+    }
+}

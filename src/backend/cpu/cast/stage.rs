@@ -1,0 +1,190 @@
+//! The loops that casts and clips are made of. Formats are run-time parameters, so that there are few of them.
+
+use super::clip::{NarrowClip, clip};
+use super::float::{self, Decoder, Encoder};
+use super::integer::{self, Long, Truncator};
+use super::round::{Bias, Grid};
+use crate::backend::cpu::simd::{Block, Native, map, with_type, with_word};
+use crate::dtype::{DType, Format};
+use crate::scalar::Overflow;
+
+/// One pass over a block. Conversions use the default rounding. Stochastic ones take their noise as a second argument.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Stage {
+    /// Keeps a byte's bits under `mask`, and extends the one that `sign` names, if any.
+    Byte {
+        mask: u8,
+        sign: u8,
+    },
+    /// Whether any bit under `mask` is set, or `always`.
+    Truth {
+        size: usize,
+        mask: u64,
+        always: bool,
+    },
+    /// Between integers of different sizes, wrapping.
+    Resize {
+        from: usize,
+        signed: bool,
+        to: usize,
+    },
+    /// From an integer of 8 to 32 bits.
+    IntToF32(DType),
+    IntToF64 {
+        signed: bool,
+    },
+    LongToF32(Long),
+    LongToF64(Long),
+    LongToOddF64(Long),
+    RoundLongToF64 {
+        long: Long,
+        bias: Bias,
+        stochastic: bool,
+    },
+    F16ToF32,
+    Bf16ToF32,
+    MinifloatToF32(Decoder),
+    MinifloatToBf16(Decoder),
+    ScaleToF32,
+    F32ToF64,
+    F64ToF32,
+    F64ToOddF32,
+    RoundF32 {
+        grid: Grid,
+        stochastic: bool,
+    },
+    RoundF64 {
+        grid: Grid,
+        stochastic: bool,
+    },
+    F32ToF16,
+    F32ToBf16,
+    F32ToMinifloat(Encoder),
+    F32ToScale {
+        overflowed: u32,
+    },
+    F32ToNarrowInt {
+        size: usize,
+        truncator: Truncator<f32>,
+    },
+    F32ToInt {
+        signed: bool,
+    },
+    /// To an `i32` that holds the code of the integer format.
+    F64ToI32(Truncator<f64>),
+    F64ToU32,
+    F64ToLong(Long),
+    /// Of one of Rust's own number types, or `f8e8m0`.
+    Clip {
+        dtype: DType,
+        bounds: [u64; 2],
+    },
+    NarrowClip {
+        size: usize,
+        clip: NarrowClip,
+    },
+}
+
+impl Stage {
+    /// # Safety
+    /// The promises of [`Block`], for this stage's types.
+    pub unsafe fn run(&self, block: Block) {
+        const HALF: (Decoder, Encoder) = match DType::F16.format() {
+            Format::Float(format) => (Decoder::new(format), Encoder::new(format, Overflow::Default)),
+            _ => unreachable!(),
+        };
+        let simd = block.simd;
+        // SAFETY: each arm reads and writes the types that its stage names.
+        unsafe {
+            match *self {
+                Self::Byte { mask, sign } => map!(block, |x: u8| (x & mask ^ sign).wrapping_sub(sign)),
+                Self::Truth { size, mask, always } => {
+                    with_word!(size, T => map!(block, |x: T| u8::from((x & mask as T != 0) | always)));
+                }
+                Self::Resize { from, signed, to } => resize(block, from, signed, to),
+                Self::IntToF32(dtype) => with_type!(dtype, T: [
+                    DType::I8 => i8, DType::U8 => u8, DType::I16 => i16, DType::U16 => u16, DType::I32 => i32, _ => u32
+                ] map!(block, |x: T| x as f32)),
+                Self::IntToF64 { signed } => {
+                    with_type!(signed, T: [true => i32, false => u32] map!(block, |x: T| f64::from(x)))
+                }
+                Self::LongToF32(long) => map!(block, |x: u64| long.to_odd_f64(x) as f32),
+                Self::LongToF64(long) => map!(block, |x: u64| long.to_f64(x)),
+                Self::LongToOddF64(long) => map!(block, |x: u64| long.to_odd_f64(x)),
+                Self::RoundLongToF64 { long, bias, stochastic: false } => {
+                    map!(block, |x: u64| long.round_to_f64(x, bias, 0))
+                }
+                Self::RoundLongToF64 { long, bias, .. } => {
+                    map!(block, |x: u64, noise: u16| long.round_to_f64(x, bias, noise))
+                }
+                Self::F16ToF32 if simd.f16_to_f32(block) => {}
+                Self::F16ToF32 => map!(block, |x: u16| HALF.0.decode(x.into())),
+                Self::Bf16ToF32 => map!(block, |x: u16| u32::from(x) << 16),
+                Self::MinifloatToF32(decoder) => map!(block, |x: u8| decoder.decode(x.into())),
+                Self::MinifloatToBf16(ref decoder) if simd.minifloat_to_bf16(block, decoder) => {}
+                Self::MinifloatToBf16(decoder) => map!(block, |x: u8| (decoder.decode(x.into()) >> 16) as u16),
+                Self::ScaleToF32 => map!(block, |x: u8| float::scale_to_f32(x)),
+                Self::F32ToF64 => map!(block, |x: f32| f64::from(x)),
+                Self::F64ToF32 => map!(block, |x: f64| x as f32),
+                Self::F64ToOddF32 => map!(block, |x: u64| float::f64_to_odd_f32(x)),
+                Self::RoundF32 { grid, stochastic: false } => map!(block, |x: u32| grid.round_f32(x, 0)),
+                Self::RoundF32 { grid, .. } => map!(block, |x: u32, noise: u16| grid.round_f32(x, noise)),
+                Self::RoundF64 { grid, stochastic: false } => map!(block, |x: u64| grid.round_f64(x, 0)),
+                Self::RoundF64 { grid, .. } => map!(block, |x: u64, noise: u16| grid.round_f64(x, noise)),
+                Self::F32ToF16 if simd.f32_to_f16(block) => {}
+                Self::F32ToF16 => map!(block, |x: u32| HALF.1.encode(x) as u16),
+                Self::F32ToBf16 => map!(block, |x: u32| float::f32_to_bf16(x)),
+                Self::F32ToMinifloat(ref encoder) if simd.f32_to_minifloat(block, encoder) => {}
+                Self::F32ToMinifloat(encoder) => map!(block, |x: u32| encoder.encode(x) as u8),
+                Self::F32ToScale { overflowed } => map!(block, |x: u32| float::f32_to_scale(x, overflowed)),
+                Self::F32ToNarrowInt { size, truncator } => {
+                    with_type!(size, T: [1 => u8, _ => u16] map!(block, |x: f32| truncator.truncate(x) as T));
+                }
+                Self::F32ToInt { signed: true } => map!(block, |x: f32| integer::f32_to_i32(x)),
+                Self::F32ToInt { signed: false } => map!(block, |x: f32| integer::f32_to_u32(x)),
+                Self::F64ToI32(truncator) => map!(block, |x: f64| truncator.truncate(x)),
+                Self::F64ToU32 => map!(block, |x: f64| integer::f64_to_u32(x)),
+                Self::F64ToLong(long) => map!(block, |x: u64| long.truncate(x)),
+                Self::Clip { dtype, bounds } => clip_native(block, dtype, bounds),
+                Self::NarrowClip { size: 1, clip } => map!(block, |x: u8| clip.clip_u8(x)),
+                Self::NarrowClip { clip, .. } => map!(block, |x: u16| clip.clip_u16(x)),
+            }
+        }
+    }
+}
+
+unsafe fn resize(block: Block, from: usize, signed: bool, to: usize) {
+    macro_rules! pairs {
+        ($($key:pat => $from:ty as $to:ty),+) => {
+            match (from, signed, to) {
+                $($key => map!(block, |x: $from| x as $to),)+
+            }
+        };
+    }
+    // SAFETY: the caller vouches for the block.
+    unsafe {
+        pairs!(
+            (1, true, 2) => i8 as i16, (1, true, 4) => i8 as i32, (1, true, _) => i8 as i64,
+            (1, false, 2) => u8 as u16, (1, false, 4) => u8 as u32, (1, false, _) => u8 as u64,
+            (2, _, 1) => u16 as u8, (2, true, 4) => i16 as i32, (2, true, _) => i16 as i64,
+            (2, false, 4) => u16 as u32, (2, false, _) => u16 as u64,
+            (4, _, 1) => u32 as u8, (4, _, 2) => u32 as u16, (4, true, _) => i32 as i64, (4, false, _) => u32 as u64,
+            (_, _, 1) => u64 as u8, (_, _, 2) => u64 as u16, _ => u64 as u32
+        )
+    }
+}
+
+unsafe fn clip_native(block: Block, dtype: DType, [min, max]: [u64; 2]) {
+    // SAFETY: the caller vouches for the block.
+    unsafe {
+        match dtype {
+            DType::F32 => map!(block, |x: f32| clip(x, f32::from_bits(min as u32), f32::from_bits(max as u32))),
+            DType::F64 => map!(block, |x: f64| clip(x, f64::from_bits(min), f64::from_bits(max))),
+            DType::F8E8M0 => map!(block, |x: u8| if x == 255 { x } else { clip(x, min as u8, max as u8) }),
+            _ => with_type!(dtype, T: [
+                DType::I8 => i8, DType::U8 => u8, DType::I16 => i16, DType::U16 => u16,
+                DType::I32 => i32, DType::U32 => u32, DType::I64 => i64, _ => u64
+            ] map!(block, |x: T| clip(x, min as T, max as T))),
+        }
+    }
+}

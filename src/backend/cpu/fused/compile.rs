@@ -1,0 +1,144 @@
+//! From a kernel to instructions on blocks.
+
+use super::{Action, Instruction, Schedule, Slot};
+use crate::backend::cpu::cast::{Register, Route};
+use crate::backend::cpu::loops::{read_word, splat};
+use crate::backend::cpu::simd::{Block, Simd};
+use crate::dtype::DType;
+use crate::program::{Kernel, Primitive, Step};
+use crate::scalar::{Conversion, is_nan};
+use smallvec::SmallVec;
+
+/// What is known of a node when the job starts.
+#[derive(Clone, Copy)]
+enum Value {
+    /// The same pattern for every element.
+    Uniform(u64, DType),
+    Varying(Slot),
+}
+
+impl Schedule {
+    /// `uniform(i)` gives the pattern of input `i` if all its elements are one. The kernel must have no custom step.
+    ///
+    /// The sources of the result are the kernel's inputs and then its `positions`.
+    pub fn new(kernel: &Kernel, scalars: &[u64], positions: usize, uniform: &dyn Fn(usize) -> Option<u64>) -> Self {
+        let inputs = kernel.input_dtypes().count();
+        let mut schedule = Self { sources: inputs + positions, ..Self::default() };
+        let mut values = SmallVec::<[Value; 16]>::with_capacity(kernel.nodes.len());
+        for node in &kernel.nodes {
+            let args: SmallVec<[Value; 3]> = node.args.iter().map(|&id| values[id as usize]).collect();
+            let dtype_of = |arg: usize| kernel.node(node.args[arg]).dtype;
+            values.push(match node.step {
+                Step::Input(input) => {
+                    let raw = uniform(input).map_or(Value::Varying(input), |bits| Value::Uniform(bits, node.dtype));
+                    schedule.route(Route::copy(node.dtype), node.dtype, &[raw])
+                }
+                Step::Scalar(index) => Value::Uniform(scalars[index], node.dtype),
+                Step::Constant(bits) => Value::Uniform(bits, node.dtype),
+                Step::Position(track) => Value::Varying(inputs + track),
+                Step::Noise => schedule.emit(Action::Noise, node.dtype, &args),
+                Step::Cast(conversion) => {
+                    schedule.route(Route::cast(dtype_of(0), node.dtype, conversion), node.dtype, &args)
+                }
+                Step::Reinterpret => args[0],
+                Step::Op(Primitive::Clip) => schedule.clip(node.dtype, &args),
+                Step::Op(op) => schedule.emit(Action::Op(op, dtype_of(args.len() - 1)), node.dtype, &args),
+                Step::Custom(_) => unreachable!("`prepare` refuses custom steps"),
+            });
+        }
+        schedule.outputs = kernel.outputs.iter().map(|&id| schedule.slot(values[id as usize])).collect();
+        schedule.assign_registers();
+        schedule
+    }
+
+    fn route(&mut self, route: Route, dtype: DType, args: &[Value]) -> Value {
+        if route.is_copy() { args[0] } else { self.emit(Action::Route(route), dtype, args) }
+    }
+
+    fn clip(&mut self, dtype: DType, args: &[Value]) -> Value {
+        if let [x, Value::Uniform(min, _), Value::Uniform(max, _)] = *args
+            && !is_nan(min, dtype)
+            && !is_nan(max, dtype)
+        {
+            return self.route(Route::clip(dtype, [min, max]), dtype, &[x]);
+        }
+        let wide = match dtype {
+            _ if dtype.size() >= 4 => dtype,
+            _ if dtype.is_float() => DType::F32,
+            _ => DType::I32,
+        };
+        let cast = |from, to| Route::cast(from, to, Conversion::default_for(to));
+        let args = [0, 1, 2].map(|arg| self.route(cast(dtype, wide), wide, &[args[arg]]));
+        let clipped = self.emit(Action::Op(Primitive::Clip, wide), wide, &args);
+        self.route(cast(wide, dtype), dtype, &[clipped])
+    }
+
+    fn emit(&mut self, action: Action, dtype: DType, args: &[Value]) -> Value {
+        if let Some(bits) = fold(&action, dtype, args) {
+            return Value::Uniform(bits, dtype);
+        }
+        let mut slots = [0; 3];
+        for (slot, &arg) in slots.iter_mut().zip(args) {
+            *slot = self.slot(arg);
+        }
+        Value::Varying(self.push(action, slots))
+    }
+
+    /// Gives a uniform value a block of copies.
+    fn slot(&mut self, value: Value) -> Slot {
+        let wanted = match value {
+            Value::Varying(slot) => return slot,
+            Value::Uniform(bits, dtype) => (bits, dtype.size()),
+        };
+        let holds_it = |held: &Instruction| matches!(held.action, Action::Splat(bits, size) if (bits, size) == wanted);
+        let held = self.instructions.iter().position(holds_it).map(|index| self.sources + index);
+        held.unwrap_or_else(|| self.push(Action::Splat(wanted.0, wanted.1), [0; 3]))
+    }
+
+    fn push(&mut self, action: Action, args: [Slot; 3]) -> Slot {
+        self.instructions.push(Instruction { action, args, register: 0 });
+        self.sources + self.instructions.len() - 1
+    }
+
+    /// Reuses the register that was freed last, which is still in the cache. No result shares one with its arguments.
+    fn assign_registers(&mut self) {
+        const NEVER: usize = usize::MAX;
+        let mut last_use = vec![0; self.sources + self.instructions.len()];
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            instruction.args.iter().for_each(|&slot| last_use[slot] = index);
+        }
+        self.outputs.iter().for_each(|&slot| last_use[slot] = NEVER);
+        let mut free = Vec::new();
+        for index in 0..self.instructions.len() {
+            // A splat is written once for all blocks, so its register is never anyone else's.
+            let is_splat = |instruction: &Instruction| matches!(instruction.action, Action::Splat(..));
+            let reused = if is_splat(&self.instructions[index]) { None } else { free.pop() };
+            self.instructions[index].register = reused.unwrap_or(self.registers);
+            self.registers += usize::from(reused.is_none());
+            for slot in self.instructions[index].args.into_iter().filter(|&slot| slot >= self.sources) {
+                let argument = &self.instructions[slot - self.sources];
+                if last_use[slot] == index && !is_splat(argument) {
+                    free.push(argument.register);
+                    last_use[slot] = NEVER;
+                }
+            }
+        }
+    }
+}
+
+/// The result of an action whose arguments are all uniform.
+fn fold(action: &Action, dtype: DType, args: &[Value]) -> Option<u64> {
+    let (mut words, mut result) = ([0u64; 3], 0u64);
+    let out = (&raw mut result).cast();
+    // SAFETY: each word is aligned and large enough for one element of any type.
+    unsafe {
+        for (word, &arg) in words.iter_mut().zip(args) {
+            let Value::Uniform(bits, dtype) = arg else { return None };
+            splat(bits, dtype.size(), std::ptr::from_mut(word).cast(), 1);
+        }
+        let args = words.each_ref().map(|word| std::ptr::from_ref(word).cast());
+        // Noise, which needs a whole register, has a position among its arguments and so never gets here.
+        action.run(Block { simd: Simd::PORTABLE, args, out, len: 1 }, &mut [Register::new(), Register::new()]);
+        Some(read_word(out, dtype.size()))
+    }
+}

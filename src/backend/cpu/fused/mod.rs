@@ -1,0 +1,133 @@
+//! Runs any kernel on one cache-sized block, an instruction at a time.
+
+mod compile;
+mod math;
+pub(super) mod ops;
+
+use super::cast::{Register, Route};
+use super::loops::splat;
+use super::memory::try_vec;
+use super::noise;
+use super::simd::{Block, Simd};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::program::Primitive;
+use smallvec::SmallVec;
+
+/// Names a block of values: the sources come first, then each instruction's result.
+type Slot = usize;
+
+/// A kernel and its scalars as instructions, with all that is the same for every element worked out. Threads share it.
+#[derive(Default)]
+pub(crate) struct Schedule {
+    sources: usize,
+    instructions: Vec<Instruction>,
+    outputs: SmallVec<[Slot; 4]>,
+    pub(super) registers: usize,
+}
+
+struct Instruction {
+    action: Action,
+    /// Unused ones are 0.
+    args: [Slot; 3],
+    register: usize,
+}
+
+#[expect(clippy::large_enum_variant, reason = "routes are the common case, and a box would be one more allocation")]
+enum Action {
+    /// A pattern and its size. The register is filled once.
+    Splat(u64, usize),
+    Route(Route),
+    Op(Primitive, DType),
+    Noise,
+}
+
+impl Action {
+    /// Returns where the result starts.
+    #[inline(always)]
+    unsafe fn run(&self, block: Block, spare: &mut [Register; 2]) -> *const u8 {
+        // SAFETY: the caller vouches for the block, whose `out` is a whole register for `Noise`.
+        unsafe {
+            match *self {
+                Self::Splat(..) => {}
+                Self::Route(ref route) => route.run(block, spare),
+                Self::Op(op, dtype) => ops::run(op, dtype, block),
+                Self::Noise => {
+                    let [seed, offset, positions] = block.args.map(<*const u8>::cast::<u64>);
+                    let positions = std::slice::from_raw_parts(positions, block.len);
+                    return noise::at(block.simd, *seed, *offset, positions, block.out.cast());
+                }
+            }
+        }
+        block.out
+    }
+}
+
+/// One thread's registers for a schedule.
+pub(crate) struct Evaluator<'a> {
+    schedule: &'a Schedule,
+    simd: Simd,
+    /// The schedule's, then two spare ones.
+    registers: Vec<Register>,
+    /// Where each slot's block is.
+    values: SmallVec<[*const u8; 16]>,
+    /// Where each instruction writes, if not to its register.
+    targets: SmallVec<[Option<*mut u8>; 16]>,
+}
+
+impl<'a> Evaluator<'a> {
+    /// For blocks of up to `block_len` elements, which is at most `MAX_BLOCK_LEN`.
+    pub fn new(schedule: &'a Schedule, simd: Simd, block_len: usize) -> Result<Self> {
+        assert!(block_len <= super::policy::MAX_BLOCK_LEN);
+        let mut registers = try_vec(schedule.registers + 2, Register::new)?;
+        for instruction in &schedule.instructions {
+            if let Action::Splat(bits, size) = instruction.action {
+                // SAFETY: a register holds a block of any type.
+                unsafe { splat(bits, size, registers[instruction.register].as_mut_ptr(), block_len) };
+            }
+        }
+        let values = SmallVec::from_elem(std::ptr::null(), schedule.sources + schedule.instructions.len());
+        Ok(Self { schedule, simd, registers, values, targets: SmallVec::from_elem(None, schedule.instructions.len()) })
+    }
+
+    /// Says where the block of an input or a position is: contiguous, a byte or more for each element.
+    #[inline]
+    pub fn set_source(&mut self, source: usize, block: *const u8) {
+        self.values[source] = block;
+    }
+
+    /// Offers memory for an output to be computed straight into. [`Self::output`] tells whether it was.
+    #[inline]
+    pub fn offer_target(&mut self, output: usize, target: Option<*mut u8>) {
+        let Schedule { sources, instructions, outputs, .. } = self.schedule;
+        if let Some(index) = outputs[output].checked_sub(*sources)
+            && matches!(instructions[index].action, Action::Route(_) | Action::Op(..))
+        {
+            self.targets[index] = target;
+        }
+    }
+
+    /// # Safety
+    /// `len` must be from 1 to the evaluator's `block_len`. Each source that is not uniform, and each offered target,
+    /// must be aligned and hold that many elements. No target may overlap another or a source.
+    #[inline]
+    pub unsafe fn run(&mut self, len: usize) {
+        let (values, registers) = (self.values.as_mut_slice(), self.registers.as_mut_ptr());
+        for (index, (instruction, target)) in self.schedule.instructions.iter().zip(&self.targets).enumerate() {
+            // SAFETY: the arguments were set or computed before, with the types that the instruction expects. Its
+            // register is none of theirs, and neither is one of the spare pair.
+            unsafe {
+                let out = target.unwrap_or(registers.add(instruction.register).cast());
+                let block = Block { simd: self.simd, args: instruction.args.map(|slot| values[slot]), out, len };
+                let spare = &mut *registers.add(self.schedule.registers).cast();
+                values[self.schedule.sources + index] = instruction.action.run(block, spare);
+            }
+        }
+    }
+
+    /// Where the last run left an output. It may be a source itself.
+    #[inline]
+    pub fn output(&self, output: usize) -> *const u8 {
+        self.values[self.schedule.outputs[output]]
+    }
+}

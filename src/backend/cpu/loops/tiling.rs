@@ -1,0 +1,103 @@
+//! Cuts a plan into tiles, which are the work of one thread, and those into blocks.
+
+use super::{Extent, Window};
+use crate::backend::cpu::policy::Policy;
+use crate::layout::Dims;
+use crate::plan::{Access, Loop, Plan, Track};
+
+/// Blocks in a tile that has no transposed operand: enough to hide the cost of finding it.
+const BLOCKS_PER_TILE: usize = 32;
+
+/// A tile spans three axes. Its columns are the plan's last axis, and its rows the tiled axis if there is one.
+pub(super) struct Tiling {
+    /// The plan's other axes, slowest first, with their lengths.
+    outer: Dims<(usize, usize)>,
+    /// A plan of low rank lacks the first ones.
+    axes: [Option<usize>; 3],
+    lengths: Extent,
+    counts: Extent,
+    /// The order in which the three advance, fastest first.
+    order: [usize; 3],
+    pub tile: Extent,
+    pub block: Extent,
+}
+
+/// One tile's place in the plan.
+#[derive(Clone, Copy)]
+pub(super) struct Tile {
+    outer: usize,
+    corner: Extent,
+    pub extent: Extent,
+}
+
+impl Tiling {
+    pub fn new(plan: &Plan, policy: &Policy, block_len: usize) -> Self {
+        let last = plan.shape.len() - 1;
+        let tiled_axis = if let Loop::Tiled { axis } = plan.kind { Some(axis) } else { None };
+        let mut outer: Dims<_> =
+            plan.shape[..last].iter().copied().enumerate().filter(|&(axis, _)| Some(axis) != tiled_axis).collect();
+        let mut innermost = || outer.pop().map(|(axis, _)| axis);
+        let row_axis = tiled_axis.or_else(&mut innermost);
+        let axes = [innermost(), row_axis, Some(last)];
+        let lengths = axes.map(|axis| axis.map_or(1, |axis| plan.shape[axis]));
+
+        let transposed = plan.operands().iter().filter(|track| track.access == Access::Transposed);
+        let (tile, order) = match transposed.map(|track| track.bits as usize).max() {
+            Some(bits) => {
+                let rows = policy.tile_read_bytes * 8 / bits.max(8);
+                let columns = policy.tile_write_bytes * 8 / plan.outputs()[0].bits.max(8) as usize;
+                // A short side lengthens the other one. Following the rows reads each run of the source in order.
+                let rows = lengths[1].min(rows * (columns / lengths[2]).max(1));
+                (fit(lengths, rows, policy.tile_read_bytes * 8 / bits.max(8) * columns), [1, 2, 0])
+            }
+            None => {
+                let room = block_len * BLOCKS_PER_TILE;
+                (fit(lengths, room / lengths[2], room), [2, 1, 0])
+            }
+        };
+        let joins_rows = tiled_axis.is_some() || tile[2] < policy.join_rows_below;
+        let block = if joins_rows { fit(tile, block_len / tile[2], block_len) } else { [1, 1, tile[2].min(block_len)] };
+        let counts = [0, 1, 2].map(|axis| lengths[axis].div_ceil(tile[axis]));
+        Self { outer, axes, lengths, counts, order, tile, block }
+    }
+
+    pub fn len(&self) -> usize {
+        self.outer.iter().map(|&(_, len)| len).chain(self.counts).product()
+    }
+
+    pub fn tile(&self, mut index: usize) -> Tile {
+        let mut corner = [0; 3];
+        for axis in self.order {
+            corner[axis] = index % self.counts[axis] * self.tile[axis];
+            index /= self.counts[axis];
+        }
+        Tile { outer: index, corner, extent: clipped(self.tile, corner, self.lengths) }
+    }
+
+    pub fn window(&self, tile: &Tile, track: &Track, base: *mut u8) -> Window {
+        let (mut start, mut rest) = (track.offset, tile.outer);
+        for &(axis, len) in self.outer.iter().rev() {
+            start = start.wrapping_add_signed((rest % len) as isize * track.strides[axis]);
+            rest /= len;
+        }
+        let strides = self.axes.map(|axis| axis.map_or(0, |axis| track.strides[axis]));
+        Window { base, bits: track.bits, start, strides }.moved(tile.corner)
+    }
+}
+
+/// A box within `lengths` of at most `room` elements, with about `rows` rows, and then as many columns and planes as fit.
+fn fit(lengths: Extent, rows: usize, room: usize) -> Extent {
+    let rows = rows.clamp(1, lengths[1].min(room));
+    let columns = lengths[2].min(room / rows);
+    [lengths[0].min(room / (rows * columns)), rows, columns]
+}
+
+/// The part of a box at `corner` that lies within `lengths`.
+#[inline(always)]
+pub(super) fn clipped(extent: Extent, corner: Extent, lengths: Extent) -> Extent {
+    [
+        extent[0].min(lengths[0] - corner[0]),
+        extent[1].min(lengths[1] - corner[1]),
+        extent[2].min(lengths[2] - corner[2]),
+    ]
+}

@@ -1,0 +1,225 @@
+//! A box of one operand's elements, and copies between boxes of any strides.
+
+use super::nibble;
+use crate::backend::cpu::simd::{Native, Simd, Transposition, with_word};
+
+/// The lengths of a box: planes, rows and columns.
+pub(crate) type Extent = [usize; 3];
+
+/// Where a box lies. Addresses count elements, as in a `Track`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Window {
+    pub base: *mut u8,
+    /// As `Track::bits`. The elements of a position are their own addresses, as `u64`.
+    pub bits: u32,
+    pub start: usize,
+    pub strides: [isize; 3],
+}
+
+impl Window {
+    /// Row-major, without gaps.
+    #[inline]
+    pub fn dense(base: *mut u8, size: usize, [_, rows, columns]: Extent) -> Self {
+        Self { base, bits: 8 * size as u32, start: 0, strides: [(rows * columns) as isize, columns as isize, 1] }
+    }
+
+    /// The bytes that an element takes in a register.
+    #[inline]
+    pub fn size(&self) -> usize {
+        if self.bits == 0 { 8 } else { self.bits.div_ceil(8) as usize }
+    }
+
+    #[inline]
+    pub fn moved(&self, by: Extent) -> Self {
+        let step = |axis: usize| (by[axis] as isize).wrapping_mul(self.strides[axis]);
+        Self { start: self.start.wrapping_add_signed(step(0).wrapping_add(step(1)).wrapping_add(step(2))), ..*self }
+    }
+
+    /// The byte that holds the first element.
+    #[inline]
+    pub fn address(&self) -> *mut u8 {
+        self.base.wrapping_add(if self.bits == 4 { self.start / 2 } else { self.start * (self.bits as usize / 8) })
+    }
+
+    #[inline]
+    fn is_dense(&self, [planes, rows, columns]: Extent) -> bool {
+        (columns == 1 || self.strides[2] == 1)
+            && (rows == 1 || self.strides[1] == columns as isize)
+            && (planes == 1 || self.strides[0] == (rows * columns) as isize)
+    }
+
+    /// The box's address, if kernels can use it as it lies.
+    #[inline]
+    pub fn as_block(&self, extent: Extent) -> Option<*mut u8> {
+        (self.bits >= 8 && self.is_dense(extent)).then(|| self.address())
+    }
+
+    fn transposed(&self) -> Self {
+        Self { strides: [self.strides[0], self.strides[2], self.strides[1]], ..*self }
+    }
+}
+
+/// Copies a box. Both windows have one `size`; at most one is packed, and only `from` can be a position, in which
+/// case `to` is dense. `streams` lets long rows bypass the caches, and then the caller must fence.
+///
+/// # Safety
+/// Every address in both boxes must be valid, and those of `to` must be distinct and nobody else's.
+pub(crate) unsafe fn copy(simd: Simd, mut from: Window, mut to: Window, mut extent: Extent, streams: bool) {
+    if from.is_dense(extent) && to.is_dense(extent) {
+        (extent, from.strides[2], to.strides[2]) = ([1, 1, extent.iter().product()], 1, 1);
+    } else if to.strides[2] != 1 && to.strides[1] == 1 && to.bits != 4 {
+        (extent, from, to) = ([extent[0], extent[2], extent[1]], from.transposed(), to.transposed());
+    }
+    let [planes, rows, columns] = extent;
+    for plane in 0..planes {
+        let (from, to) = (from.moved([plane, 0, 0]), to.moved([plane, 0, 0]));
+        let each_row = (0..rows).map(|row| (from.moved([0, row, 0]), to.moved([0, row, 0])));
+        // SAFETY: each plane and each row is part of the box.
+        unsafe {
+            match (from.bits, to.bits) {
+                (0, _) => each_row.for_each(|(from, to)| count(from, to.address().cast(), columns)),
+                (4, _) => each_row.for_each(|(from, to)| nibble::unpack(simd, from, to, columns)),
+                (_, 4) => each_row.for_each(|(from, to)| nibble::pack(simd, from, to, columns)),
+                _ => with_word!(from.size(), T => Matrix::<T>::new(from, to, rows, columns).copy(simd, streams)),
+            }
+        }
+    }
+}
+
+unsafe fn count(position: Window, to: *mut u64, len: usize) {
+    let mut next = position.start;
+    for index in 0..len {
+        // SAFETY: the caller gives room for `len` elements.
+        unsafe { to.add(index).write(next as u64) };
+        next = next.wrapping_add_signed(position.strides[2]);
+    }
+}
+
+/// # Safety
+/// `to` must be aligned and have room for `len` elements of that size.
+pub(crate) unsafe fn splat(bits: u64, size: usize, to: *mut u8, len: usize) {
+    // SAFETY: passed on from the caller.
+    unsafe { with_word!(size, T => (0..len).for_each(|index| to.cast::<T>().add(index).write(bits as T))) }
+}
+
+/// # Safety
+/// `from` must point to an element of that size.
+pub(crate) unsafe fn read_word(from: *const u8, size: usize) -> u64 {
+    // SAFETY: passed on from the caller.
+    unsafe { with_word!(size, T => from.cast::<T>().read() as _) }
+}
+
+/// One plane of a copy, under the promises of [`copy`].
+#[derive(Clone, Copy)]
+struct Matrix<T> {
+    from: *const T,
+    from_strides: [isize; 2],
+    to: *mut T,
+    to_strides: [isize; 2],
+    rows: usize,
+    columns: usize,
+}
+
+impl<T: Copy> Matrix<T> {
+    fn new(from: Window, to: Window, rows: usize, columns: usize) -> Self {
+        let [from_strides, to_strides] = [from, to].map(|window| [window.strides[1], window.strides[2]]);
+        Self { from: from.address().cast(), from_strides, to: to.address().cast(), to_strides, rows, columns }
+    }
+
+    /// The start of each row, in the source and in the destination.
+    #[inline(always)]
+    fn each_row(self) -> impl Iterator<Item = (*const T, *mut T)> {
+        (0..self.rows as isize).map(move |row| {
+            (self.from.wrapping_offset(row * self.from_strides[0]), self.to.wrapping_offset(row * self.to_strides[0]))
+        })
+    }
+
+    unsafe fn copy(self, simd: Simd, streams: bool) {
+        /// Shorter rows cost more to start than to copy.
+        const SHORT: usize = 4;
+        let (columns, bytes) = (self.columns, self.columns * size_of::<T>());
+        let is_interleaved = self.to_strides[0] == columns as isize;
+        // SAFETY: every arm visits the matrix's own elements.
+        unsafe {
+            match (self.from_strides, self.to_strides[1], columns) {
+                ([1, _], 1, 2) if is_interleaved => self.interleave::<2>(simd),
+                ([1, _], 1, 3) if is_interleaved => self.interleave::<3>(simd),
+                ([1, _], 1, 4) if is_interleaved => self.interleave::<4>(simd),
+                (_, _, ..=SHORT) => self.by_element(),
+                ([_, 1], 1, _) if streams => {
+                    self.each_row().for_each(|(from, to)| simd.stream(from.cast(), to.cast(), bytes))
+                }
+                ([_, 1], 1, _) => self.each_row().for_each(|(from, to)| to.copy_from_nonoverlapping(from, columns)),
+                ([_, 0], 1, _) => self.each_row().for_each(|(from, to)| {
+                    let value = from.read();
+                    (0..columns).for_each(|column| to.add(column).write(value));
+                }),
+                ([_, -1], 1, _) => self.every_nth::<-1>(simd),
+                ([_, 2], 1, _) => self.every_nth::<2>(simd),
+                ([_, 3], 1, _) => self.every_nth::<3>(simd),
+                ([_, 4], 1, _) => self.every_nth::<4>(simd),
+                ([1, _], 1, _) if simd.transpose(self.as_transposition()) => {}
+                _ => self.by_element(),
+            }
+        }
+    }
+
+    fn as_transposition(self) -> Transposition {
+        let size = size_of::<T>();
+        Transposition {
+            size,
+            from: self.from.cast(),
+            from_pitch: self.from_strides[1] * size as isize,
+            to: self.to.cast(),
+            to_pitch: self.to_strides[0] * size as isize,
+            runs: self.columns,
+            run_len: self.rows,
+        }
+    }
+
+    /// From a few contiguous planes to pixels.
+    unsafe fn interleave<const CHANNELS: usize>(self, simd: Simd) {
+        let (from, plane) = (self.from, self.from_strides[1]);
+        // SAFETY: the destination is dense, and the source has `CHANNELS` columns.
+        unsafe {
+            simd.fill_groups::<T, CHANNELS>(
+                self.to,
+                self.rows,
+                #[inline(always)]
+                move |row, channel| from.offset(channel as isize * plane).add(row).read(),
+            );
+        }
+    }
+
+    /// With a constant stride the compiler can shuffle. From pixels to planes is one such case.
+    unsafe fn every_nth<const STRIDE: isize>(self, simd: Simd) {
+        for (from, to) in self.each_row() {
+            // SAFETY: the destination's rows are contiguous, and the source's have this stride.
+            unsafe {
+                simd.fill(
+                    to,
+                    self.columns,
+                    #[inline(always)]
+                    move |column| from.offset(column as isize * STRIDE).read(),
+                )
+            };
+        }
+    }
+
+    unsafe fn by_element(mut self) {
+        // The longer side goes innermost.
+        if self.columns < self.rows {
+            (self.rows, self.columns) = (self.columns, self.rows);
+            self.from_strides.reverse();
+            self.to_strides.reverse();
+        }
+        for (from, to) in self.each_row() {
+            for column in 0..self.columns as isize {
+                // SAFETY: both are elements of the matrix.
+                unsafe {
+                    to.offset(column * self.to_strides[1]).write(from.offset(column * self.from_strides[1]).read())
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! AArch64. NEON is part of the target, so both levels share the compiler's loops.
+
+use super::{Block, Native, Simd, fill_portable, in_groups};
+use core::arch::{aarch64::*, asm};
+use core::mem::MaybeUninit;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    Portable,
+    Neon,
+}
+
+impl Level {
+    pub const ALL: &[Self] = &[Self::Portable, Self::Neon];
+
+    pub fn is_present(self) -> bool {
+        true
+    }
+
+    #[cfg(feature = "std")]
+    pub fn name(self) -> &'static str {
+        ["portable", "neon"][self as usize]
+    }
+}
+
+/// # Safety
+/// None here; other targets need `level` to be present.
+#[inline(always)]
+pub(super) unsafe fn fill<T, const N: usize>(
+    _level: Level,
+    out: &mut [[MaybeUninit<T>; N]],
+    element: impl Fn(usize, usize) -> T,
+) {
+    fill_portable(out, element);
+}
+
+// The `f16` intrinsics are newer than the oldest supported Rust, hence the assembly.
+impl Native for Simd {
+    unsafe fn f16_to_f32(self, block: Block) -> bool {
+        if self == Self::PORTABLE {
+            return false;
+        }
+        // SAFETY: the caller vouches for the block, each call stays within its group, and the assembly only
+        // converts registers.
+        unsafe {
+            in_groups::<u16, f32, 8>(block, |from, to| {
+                let (low, high);
+                asm!(
+                    "fcvtl {low:v}.4s, {halves:v}.4h",
+                    "fcvtl2 {high:v}.4s, {halves:v}.8h",
+                    halves = in(vreg) vld1q_u16(from),
+                    low = out(vreg) low,
+                    high = lateout(vreg) high,
+                    options(pure, nomem, nostack),
+                );
+                vst1q_f32_x2(to, float32x4x2_t(low, high));
+            });
+        }
+        true
+    }
+
+    unsafe fn f32_to_f16(self, block: Block) -> bool {
+        if self == Self::PORTABLE {
+            return false;
+        }
+        // SAFETY: as above.
+        unsafe {
+            in_groups::<f32, u16, 8>(block, |from, to| {
+                let halves;
+                asm!(
+                    "fcvtn {halves:v}.4h, {low:v}.4s",
+                    "fcvtn2 {halves:v}.8h, {high:v}.4s",
+                    low = in(vreg) vld1q_f32(from),
+                    high = in(vreg) vld1q_f32(from.add(4)),
+                    halves = out(vreg) halves,
+                    options(pure, nomem, nostack),
+                );
+                vst1q_u16(to, halves);
+            });
+        }
+        true
+    }
+
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch neither faults nor changes anything that a program can see.
+        unsafe { asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+    }
+
+    #[cfg(feature = "std")]
+    unsafe fn transpose(self, matrix: super::Transposition) -> bool {
+        // SAFETY: the caller vouches for the memory, and NEON is part of the target.
+        self != Self::PORTABLE && unsafe { matrix.run::<uint8x16_t>() }
+    }
+}
+
+#[cfg(feature = "std")]
+impl super::transpose::Lanes for uint8x16_t {
+    const COUNT: usize = 1;
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8, _: isize) -> Self {
+        // SAFETY: the caller gives 16 readable bytes.
+        unsafe { vld1q_u8(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn zip<const SIZE: usize>(self, other: Self) -> [Self; 2] {
+        macro_rules! zip {
+            ($view:ident, $low:ident, $high:ident, $bytes:ident) => {
+                [$bytes($low($view(self), $view(other))), $bytes($high($view(self), $view(other)))]
+            };
+        }
+        // SAFETY: NEON is part of the target.
+        unsafe {
+            match SIZE {
+                1 => [vzip1q_u8(self, other), vzip2q_u8(self, other)],
+                2 => zip!(vreinterpretq_u16_u8, vzip1q_u16, vzip2q_u16, vreinterpretq_u8_u16),
+                4 => zip!(vreinterpretq_u32_u8, vzip1q_u32, vzip2q_u32, vreinterpretq_u8_u32),
+                _ => zip!(vreinterpretq_u64_u8, vzip1q_u64, vzip2q_u64, vreinterpretq_u8_u64),
+            }
+        }
+    }
+}
