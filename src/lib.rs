@@ -8,8 +8,12 @@ mod dtype;
 mod error;
 #[cfg(feature = "std")]
 mod expr;
+#[cfg(any(feature = "wgpu", feature = "opencl"))]
+mod interop;
 #[cfg(feature = "std")]
 mod layout;
+#[cfg(feature = "opencl")]
+pub mod opencl;
 #[cfg(feature = "std")]
 mod plan;
 #[cfg(feature = "std")]
@@ -20,6 +24,8 @@ mod settings;
 mod slice;
 #[cfg(feature = "std")]
 mod tensor;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 pub use dtype::{DType, Element, F4E2M1, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, I4, U4};
 pub use error::{Error, Excerpt, Result};

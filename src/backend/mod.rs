@@ -5,6 +5,12 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 #[cfg(feature = "std")]
 mod interface;
+#[cfg(feature = "opencl")]
+pub(crate) mod opencl;
+#[cfg(any(feature = "wgpu", feature = "opencl"))]
+pub(crate) mod portable;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 #[cfg(feature = "std")]
 pub(crate) use interface::{Backend, Buffer, Job, Memory, Place};

@@ -44,6 +44,10 @@ impl Device {
         match kind {
             #[cfg(feature = "cuda")]
             "cuda" => backend::cuda::open(index).map(Self::new),
+            #[cfg(feature = "wgpu")]
+            "wgpu" => backend::wgpu::open(index).map(Self::new),
+            #[cfg(feature = "opencl")]
+            "opencl" => backend::opencl::open(index).map(Self::new),
             _ => Err(Error::Unavailable {
                 what: format!("{kind}:{index}"),
                 reason: "this build leaves that back end out".into(),

@@ -1,0 +1,11 @@
+// Reads the element at `at_$i`. Higher bits may hold its neighbours.
+#if packed
+#if atomic
+let cell_$i: u32 = atomicLoad(&$buffer[at_$i / $per]);
+#else
+let cell_$i: u32 = $buffer[at_$i / $per];
+#end
+let raw_$i: u32 = cell_$i >> ((at_$i % $per) * $bits);
+#else
+let raw_$i: $Word = $buffer[at_$i];
+#end

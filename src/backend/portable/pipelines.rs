@@ -1,0 +1,78 @@
+//! Compiles each shader once.
+
+use super::source::{Shader, Value, float_arithmetic};
+use super::variant::{Variant, operand_bits};
+use super::{Driver, lock, policy::Policy};
+use crate::error::{Error, Result};
+use crate::program::Kernel;
+use rustc_hash::FxHashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+pub(super) struct Compiled<D: Driver> {
+    pub pipeline: Arc<D::Pipeline>,
+    values: Vec<Value>,
+}
+
+impl<D: Driver> Compiled<D> {
+    /// The words that end the shader's arguments.
+    pub fn values(&self, scalars: &[u64]) -> impl Iterator<Item = u32> {
+        self.values.iter().map(|&value| match value {
+            Value::Fixed(word) => word,
+            Value::Scalar { index, shift } => (scalars[index] >> shift) as u32,
+        })
+    }
+}
+
+type Variants<D> = FxHashMap<Variant, Arc<Compiled<D>>>;
+
+pub(super) struct Pipelines<D: Driver> {
+    by_kernel: Mutex<FxHashMap<Kernel, Variants<D>>>,
+    /// Many kernels come to the same text. This stays locked while compiling, which holds up no cached launch.
+    by_text: Mutex<FxHashMap<Shader, Arc<D::Pipeline>>>,
+}
+
+impl<D: Driver> Pipelines<D> {
+    pub fn new() -> Self {
+        Self { by_kernel: Mutex::default(), by_text: Mutex::default() }
+    }
+
+    pub fn get(&self, driver: &D, kernel: &Kernel, variant: Variant, policy: &Policy) -> Result<Arc<Compiled<D>>> {
+        if let Some(found) = lock(&self.by_kernel).get(kernel).and_then(|variants| variants.get(&variant)) {
+            return Ok(found.clone());
+        }
+        let unsupported = |what| Error::Unsupported { device: driver.to_string(), what };
+        if let Some(what) = missing(driver, kernel, variant, policy) {
+            return Err(unsupported(what));
+        }
+        let (shader, values) = Shader::new(kernel, variant, policy).map_err(|what| unsupported(what.into()))?;
+        let mut by_text = lock(&self.by_text);
+        let pipeline = match by_text.get(&shader) {
+            Some(pipeline) => pipeline.clone(),
+            None => {
+                log::trace!("{kernel} on {driver}:\n{}", shader.text);
+                let start = Instant::now();
+                let pipeline = Arc::new(driver.compile(&shader, &kernel.to_string())?);
+                log::debug!("compiled {kernel} for {driver} in {:.1?}: {variant:?}", start.elapsed());
+                by_text.insert(shader, pipeline.clone());
+                pipeline
+            }
+        };
+        let compiled = Arc::new(Compiled { pipeline, values });
+        lock(&self.by_kernel).entry(kernel.clone()).or_default().insert(variant, compiled.clone());
+        Ok(compiled)
+    }
+}
+
+/// What this device in particular lacks.
+fn missing(driver: &impl Driver, kernel: &Kernel, variant: Variant, policy: &Policy) -> Option<String> {
+    let (bindings, most) = (operand_bits(kernel).count() - usize::from(variant.in_place), policy.limits.bindings);
+    if bindings > most {
+        return Some(format!("{bindings} tensors in one pass, since it binds at most {most}; evaluate a part first"));
+    }
+    kernel.nodes.iter().find_map(|node| {
+        let op = float_arithmetic(node)?;
+        let reason = driver.lacks(op, node.dtype)?;
+        Some(format!("`{}` on {}: {reason}", op.name(), node.dtype))
+    })
+}

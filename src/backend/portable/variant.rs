@@ -1,0 +1,102 @@
+//! Which of the three loops runs a plan, and all else that changes a shader's text.
+
+use super::{Dialect, policy::Policy};
+use crate::dtype::DType;
+use crate::plan::{Access, Loop, Plan};
+use crate::program::Kernel;
+
+/// With a kernel, this is the key to a pipeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    pub form: Form,
+    pub rank: usize,
+    /// A bit for each input that is broadcast in a vector loop, or staged in a tiled one.
+    pub special: u32,
+    /// Input 0 is read through the output's binding.
+    pub in_place: bool,
+}
+
+/// A template in `kernels/portable/loops`, with the count of consecutive elements that a thread takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Form {
+    Vector { chunk: usize },
+    Gather { run: usize },
+    Tiled { axis: usize, run: usize },
+}
+
+impl Variant {
+    /// The loop that is correct for any plan.
+    pub fn gather(plan: &Plan, in_place: bool, policy: &Policy) -> Self {
+        Self { form: Form::Gather { run: run(plan, policy) }, rank: plan.shape.len(), special: 0, in_place }
+    }
+
+    /// The loop for a plan whose lengths and alignment turn out to suit it.
+    pub fn fastest(kernel: &Kernel, plan: &Plan, in_place: bool, policy: &Policy) -> Self {
+        let gather = Self::gather(plan, in_place, policy);
+        let inputs_that_are =
+            |access| plan.inputs().iter().enumerate().filter(move |(_, track)| track.access == access);
+        match plan.kind {
+            Loop::Flat | Loop::Rows => {
+                let special = inputs_that_are(Access::Broadcast).map(|(i, _)| 1 << i).sum();
+                let moving = plan.operands().iter().filter(|track| track.access != Access::Broadcast);
+                let (narrowest, widest) = moving.fold((64, 4), |(least, most), track| {
+                    ((track.bits as usize).min(least), (track.bits as usize).max(most))
+                });
+                let lanes = if is_bit_copy(kernel) && special == 0 { usize::MAX } else { policy.lanes };
+                let chunk = (128 / widest).min(lanes).max(32usize.div_ceil(narrowest));
+                let unrolls = chunk * kernel.nodes.len() <= policy.unrolled_nodes;
+                if unrolls { Self { form: Form::Vector { chunk }, special, ..gather } } else { gather }
+            }
+            Loop::Tiled { axis } => {
+                let mut bytes = 0;
+                let staged = inputs_that_are(Access::Transposed).take_while(|(_, track)| {
+                    bytes += policy.tile_slots() * track.bits.max(32) as usize / 8 + 16;
+                    bytes <= policy.limits.workgroup_bytes
+                });
+                match staged.map(|(i, _)| 1 << i).sum() {
+                    0 => gather,
+                    special => Self { form: Form::Tiled { axis, run: run(plan, policy) }, special, ..gather },
+                }
+            }
+            Loop::Gather => gather,
+        }
+    }
+
+    pub fn is_special(self, operand: usize) -> bool {
+        self.special >> operand & 1 == 1
+    }
+
+    /// The elements in a chunk, if this operand moves in chunks.
+    pub fn chunk_of(self, operand: usize) -> Option<usize> {
+        match self.form {
+            Form::Vector { chunk } if !self.is_special(operand) => Some(chunk),
+            _ => None,
+        }
+    }
+
+    /// The size of the aligned blocks in which an operand is read or written.
+    pub fn access_bits(self, operand: usize, bits: u32, dialect: Dialect) -> u32 {
+        match self.chunk_of(operand) {
+            Some(chunk) => chunk as u32 * bits,
+            None if dialect.packs(bits) => 32,
+            None => bits,
+        }
+    }
+}
+
+/// The elements in a word of the narrowest output that is stored by words.
+fn run(plan: &Plan, policy: &Policy) -> usize {
+    let packed = plan.outputs().iter().filter(|track| policy.limits.dialect.packs(track.bits));
+    packed.map(|track| 32 / track.bits as usize).max().unwrap_or(1)
+}
+
+/// Each operand's `Track::bits`.
+pub(super) fn operand_bits(kernel: &Kernel) -> impl Iterator<Item = u32> {
+    kernel.input_dtypes().chain(kernel.output_dtypes()).map(|dtype| dtype.bits().next_power_of_two())
+}
+
+/// Whether a kernel only moves bits, so that it can do so a word at a time.
+pub(super) fn is_bit_copy(kernel: &Kernel) -> bool {
+    let dtype = kernel.node(0).dtype;
+    dtype != DType::Bool && dtype.bits().is_power_of_two() && *kernel == Kernel::copy(dtype)
+}
