@@ -13,8 +13,17 @@ const FLOATS: [Type; 5] = [F32, ("F16", 16), ("BF16", 16), ("F8E4M3", 8), ("F8E5
 const BYTES: [Type; 2] = [("U8", 8), ("I8", 8)];
 const UNSIGNED: [Type; 4] = [("U8", 8), ("U16", 16), ("U32", 32), ("U64", 64)];
 
-const FORMS: [Form; 8] =
-    [Form::Flat, Form::Shifted, Form::Rows, Form::Ragged, Form::WideTile, Form::TurnedTile, Form::Tile, Form::Gather];
+const FORMS: [Form; 9] = [
+    Form::Flat,
+    Form::Shifted,
+    Form::Rows,
+    Form::Ragged,
+    Form::WideTile,
+    Form::TurnedTile,
+    Form::SquareTile,
+    Form::ThinTile,
+    Form::Gather,
+];
 
 /// `MAX_RANK` in the library.
 const MAX_RANK: usize = 32;
@@ -26,6 +35,7 @@ const INCLUDES: &str = r#"#include "castiron/caster.cuh"
 #include "loops/memory.cuh"
 #include "loops/variant.cuh"
 #include "loops/flat.cuh"
+#include "loops/shifted.cuh"
 #include "loops/rows.cuh"
 #include "loops/ragged.cuh"
 #include "loops/tiled.cuh"
@@ -49,7 +59,7 @@ fn policy() -> Policy {
 /// `nodes` is the length of the library's kernel for this work.
 fn entry(module: &str, (from, to): (Type, Type), nodes: usize, work: String, functor: String) -> Entry {
     let variant = |form: Form| {
-        let access = if form.names().0 == "tiled" { Access::Staged } else { Access::Contiguous };
+        let access = if form.names().1 == "Tiled" { Access::Staged } else { Access::Contiguous };
         let input = Operand { bits: from.1, access, is_input: true };
         let output = Operand { bits: to.1, access: Access::Contiguous, is_input: false };
         policy().variant(form, 1, nodes, [input, output].into_iter())

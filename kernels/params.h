@@ -27,27 +27,30 @@ struct Track {
     unsigned long long chunked_len;
 };
 
-/// The flat loop covers elements `start..end` from the origins, which are aligned.
+/// The flat loops cover elements `start..end` from the origins, at which the outputs are aligned.
 struct Flat {
-    /// Less than one chunk for each thread of a block.
+    /// Less than a warp's chunks.
     unsigned long long start;
     unsigned long long end;
-    /// The blocks that do whole chunks. If `start` or `end` cuts a chunk, one more block follows them.
+    /// A range of whole chunks, which may be empty. At most two chunks lie before it, and two after.
+    unsigned long long body_start;
+    unsigned long long body_end;
+    /// The blocks that do the body. If any chunks lie outside it, one more block follows for them.
     unsigned long long tiles;
 };
 
-/// Axis 0 of the row loops counts the chunks of a row.
+/// Axis 0 of the row loops counts the chunks of a row, from the first output's last aligned address before it.
 struct alignas(8) Rows {
     unsigned rank;
     /// In all rows together.
     unsigned chunks;
     /// The elements in a row.
     unsigned len;
-    /// Ragged rows only: chunk 0 starts at the first output's element address with these bits cleared.
-    unsigned phase_mask;
+    unsigned unused;
 };
 
-/// Axis 0 of the tiled loops counts tiles across the columns, and axis 1 down the lines. Strides are per element.
+/// Axis 0 of the tiled loops counts tiles across the columns, and axis 1 down the lines. Strides are per element,
+/// and the addresses within a tile differ by less than 2^31.
 struct Tiled {
     /// The lines of a tile.
     Divisor height;

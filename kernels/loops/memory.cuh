@@ -5,9 +5,31 @@
 
 namespace castiron::loops {
 
-CASTIRON_DEVICE u64 byte_address(int bits, u64 element) { return bits == 4 ? element / 2 : element * (bits / 8); }
+// An element address. It is kept in two parts because one instruction can scale a 32-bit offset and add it.
+struct Address {
+    u64 base;
+    i32 offset = 0;
+
+    CASTIRON_DEVICE Address operator+(i32 distance) const { return {base, offset + distance}; }
+    CASTIRON_DEVICE u64 element() const { return base + offset; }
+    CASTIRON_DEVICE u64 byte(int bits) const { return bits == 4 ? element() / 2 : base * (bits / 8) + i64(offset) * (bits / 8); }
+};
 
 CASTIRON_FN constexpr int words_for(int bits) { return (bits + 31) / 32; }
+
+// `condition ? a : b` that stays one instruction. The compiler would branch, and copy nearby shuffles into both arms.
+CASTIRON_DEVICE u32 choose(bool condition, u32 a, u32 b) {
+    u32 chosen;
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; selp.u32 %0, %2, %3, p; }" : "=r"(chosen) : "r"(u32(condition)), "r"(a), "r"(b));
+    return chosen;
+}
+
+// The same condition, but unrelated to earlier branches, so that the shuffles between them are not copied either.
+CASTIRON_DEVICE bool afresh(bool condition) {
+    u32 copy;
+    asm volatile("mov.u32 %0, %1;" : "=r"(copy) : "r"(u32(condition)));
+    return copy;
+}
 
 #define CASTIRON_IF(active, load) "{ .reg .pred p; setp.ne.u32 p, " active ", 0; @p " load "; }"
 
@@ -56,27 +78,27 @@ CASTIRON_DEVICE void store(u64 address, const u32* words) {
 }
 
 // One element, into one or two words. The switch folds away where `bits` is a constant.
-CASTIRON_DEVICE void load_element(int bits, u32* words, u64 element, bool active) {
-    const u64 address = byte_address(bits, element);
+CASTIRON_DEVICE void load_element(int bits, u32* words, Address element, bool active) {
+    const u64 address = element.byte(bits);
     switch (bits) {
         case 64: return load<64>(words, address, active);
         case 32: return load<32>(words, address, active);
         case 16: return load<16>(words, address, active);
     }
     load<8>(words, address, active);
-    if (bits == 4) words[0] = words[0] >> u32(element) % 2 * 4 & 15;
+    if (bits == 4) words[0] = words[0] >> u32(element.element()) % 2 * 4 & 15;
 }
 
 // For a 4-bit element this rewrites the byte, so no other thread may write its other half.
-CASTIRON_DEVICE void store_element(int bits, u64 element, const u32* words) {
-    const u64 address = byte_address(bits, element);
+CASTIRON_DEVICE void store_element(int bits, Address element, const u32* words) {
+    const u64 address = element.byte(bits);
     switch (bits) {
         case 64: return store<64>(address, words);
         case 32: return store<32>(address, words);
         case 16: return store<16>(address, words);
         case 8: return store<8>(address, words);
     }
-    const u32 shift = u32(element) % 2 * 4;
+    const u32 shift = u32(element.element()) % 2 * 4;
     u32 byte;
     load<8>(&byte, address, true);
     byte = (byte & 0xf0 >> shift) | (words[0] & 15) << shift;
@@ -108,31 +130,33 @@ struct Chunk {
         }
     }
 
-    CASTIRON_DEVICE void load(u64 element, bool active) { loops::load<bits>(words, byte_address(Bits, element), active); }
-    CASTIRON_DEVICE void store(u64 element) const { loops::store<bits>(byte_address(Bits, element), words); }
+    CASTIRON_DEVICE void load(Address element, bool active) { loops::load<bits>(words, element.byte(Bits), active); }
+    CASTIRON_DEVICE void store(Address element) const { loops::store<bits>(element.byte(Bits), words); }
 
-    // Reads only the bytes that hold elements first..end. It is slow, and meant for the two ends of a buffer.
-    CASTIRON_DEVICE void load_part(u64 element, int first, int end) {
-        CASTIRON_UNROLL
-        for (int i = 0; i < word_count; ++i) words[i] = 0;
+    // Reads only elements first..end, at any alignment. It is slow, and meant for the two ends of a buffer.
+    CASTIRON_DEVICE void load_part(Address element, int first, int end) {
+        *this = {};
 #pragma unroll 1
-        for (int at = (end * Bits - 1) / 8; at >= 0; --at) {
-            u32 byte;
-            loops::load<8>(&byte, byte_address(Bits, element) + at, at >= first * Bits / 8);
+        for (int at = end - 1; at >= 0; --at) {
+            u32 one[2];
+            load_element(Bits, one, element + at, at >= first);
+            constexpr int step = words_for(Bits);
             CASTIRON_UNROLL
-            for (int i = word_count - 1; i > 0; --i) words[i] = __funnelshift_l(words[i - 1], words[i], 8);
-            words[0] = words[0] << 8 | (byte & 0xff);
+            for (int i = word_count - 1; i >= 0; --i) {
+                const u32 below = i >= step ? words[i - step] : at < first ? 0 : one[i] << (32 * step - Bits);
+                words[i] = Bits < 32 ? __funnelshift_l(below, words[i], Bits) : below;
+            }
         }
     }
 
     // Writes only elements first..end, in as few aligned pieces as will do.
-    CASTIRON_DEVICE void store_part(u64 element, int first, int end) const {
+    CASTIRON_DEVICE void store_part(Address element, int first, int end) const {
 #pragma unroll 1
         for (u32 at = first * Bits; at < u32(end * Bits);) {
             const u32 allowed = at | 64 | 0x80000000u >> __clz(end * Bits - at), size = allowed & (0 - allowed);
             const u32 piece[2] = {word_at(at / 32) >> at % 32, word_at(at / 32 + 1)};
-            const u64 address = byte_address(Bits, element) + at / 8;
-            if (bits > 64 && size == 64) loops::store<64>(address, piece);
+            const u64 address = element.byte(Bits) + at / 8;
+            if (bits >= 64 && size == 64) loops::store<64>(address, piece);
             if (Bits <= 32 && size == 32) loops::store<32>(address, piece);
             if (Bits <= 16 && size == 16) loops::store<16>(address, piece);
             if (Bits <= 8 && size == 8) loops::store<8>(address, piece);
@@ -145,7 +169,7 @@ struct Chunk {
     CASTIRON_DEVICE Chunk shifted(const Chunk& next, u32 skipped) const {
         const u32 shift = skipped * Bits;
         if constexpr (bits < 32) {
-            return {{(words[0] | next.words[0] << bits) >> shift}};
+            return {{__byte_perm(words[0], next.words[0], bits == 8 ? 0x40 : 0x5410) >> shift}};
         } else {
             u32 both[2 * word_count];
             CASTIRON_UNROLL
@@ -154,7 +178,7 @@ struct Chunk {
             CASTIRON_UNROLL
             for (int step = word_count / 2; step * 32 >= Bits && step > 0; step /= 2) {
                 CASTIRON_UNROLL
-                for (int i = 0; i < word_count + step; ++i) both[i] = shift & 32 * step ? both[i + step] : both[i];
+                for (int i = 0; i < word_count + step; ++i) both[i] = choose(shift & 32 * step, both[i + step], both[i]);
             }
             Chunk result;
             CASTIRON_UNROLL
@@ -166,9 +190,9 @@ struct Chunk {
     }
 
     CASTIRON_DEVICE u32 word_at(u32 index) const {
-        u32 word = 0;
+        u32 word = words[0];
         CASTIRON_UNROLL
-        for (int i = 0; i < word_count; ++i) word |= index == i ? words[i] : 0;
+        for (int i = 1; i < word_count; ++i) word = choose(index == i, words[i], word);
         return word;
     }
 };

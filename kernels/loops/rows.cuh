@@ -11,10 +11,10 @@ CASTIRON_DEVICE void find_rows(const Parameters<params::Rows, V>& p, Place<V> (&
     for (int u = 0; u < V::unroll; ++u) {
         indices[u] = (blockIdx.x * V::unroll + u) * V::threads + threadIdx.x;
         active[u] = indices[u] < p.shape.chunks;
-        chunks[u] = V::axes == 1 ? indices[u] : take(indices[u], p.axes[0].count);
+        chunks[u] = take(indices[u], p.axes[0].count);
         rows[u] = Place<V>::origin(p);
     }
-    if constexpr (V::axes > 1) locate(p, 1, indices, rows);
+    locate(p, 1, indices, rows);
 }
 
 template <class V>

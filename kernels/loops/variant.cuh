@@ -74,29 +74,42 @@ CASTIRON_DEVICE u32 take(u32& n, const params::Divisor& divisor) {
     return whole - n * divisor.value;
 }
 
-// An element address on each track.
+// An address on each track.
 template <class V>
 struct Place {
-    u64 at[V::tracks];
+    Address at[V::tracks];
 
     template <class P>
     static CASTIRON_DEVICE Place origin(const P& p) {
         Place place;
         CASTIRON_UNROLL
-        for (int k = 0; k < V::tracks; ++k) place.at[k] = p.tracks[k].origin;
+        for (int k = 0; k < V::tracks; ++k) place.at[k] = {p.tracks[k].origin};
         return place;
     }
 
     CASTIRON_DEVICE void advance(u32 distance, const i64* strides) {
         CASTIRON_UNROLL
-        for (int k = 0; k < V::tracks; ++k) at[k] += distance * strides[k];
+        for (int k = 0; k < V::tracks; ++k) at[k].base += distance * strides[k];
     }
 
-    // Along axis 0, where most strides are known.
+    // Any distance along axis 0, where most strides are known.
     template <class P>
-    CASTIRON_DEVICE Place ahead(const P& p, i64 distance) const {
-        Place place;
-        for_each<0, V::tracks>([&](auto k) { place.at[k] = at[k] + distance * step<k>(p); });
+    CASTIRON_DEVICE Place far_ahead(const P& p, u64 distance) const {
+        Place place = *this;
+        for_each<0, V::tracks>([&](auto k) { place.at[k].base += distance * step<k>(p); });
+        return place;
+    }
+
+    template <class P>
+    CASTIRON_DEVICE Place ahead(const P& p, i32 distance) const {
+        Place place = *this;
+        for_each<0, V::tracks>([&](auto k) {
+            if constexpr (V::access(k) == Contiguous) {
+                place.at[k].offset += distance;
+            } else {
+                place.at[k].base += distance * step<k>(p);
+            }
+        });
         return place;
     }
 
@@ -123,9 +136,9 @@ using Lane = detail::Select<(Width < 32), detail::Select<Width == 16, u16, u8>, 
 
 // N elements of input K, straight from global memory.
 template <class V, int K, class P>
-CASTIRON_DEVICE void read(const P& p, u32* words, u64 element, bool active) {
+CASTIRON_DEVICE void read(const P& p, u32* words, Address element, bool active) {
     constexpr int bits = V::Functor::bits(K), n = V::elements;
-    const auto fetch = [&](u64 at) {
+    const auto fetch = [&](Address at) {
         u32 one[2] = {};
         load_element(bits, one, at, active);
         return Vec<Lane<bits>, 1>::from_words(one).get(0);
@@ -137,7 +150,10 @@ CASTIRON_DEVICE void read(const P& p, u32* words, u64 element, bool active) {
     } else if constexpr (V::access(K) == Broadcast) {
         Vec<Lane<bits>, n>::splat(fetch(element)).to_words(words);
     } else if constexpr (V::access(K) == Strided) {
-        each<Lane<bits>, n>(fetch, spell_out<n>({element, p.axes[0].strides[K]})).to_words(words);
+        Vec<Lane<bits>, n> values;
+        CASTIRON_UNROLL
+        for (int i = 0; i < n; ++i) values.set(i, fetch({element.base + i * p.axes[0].strides[K], element.offset}));
+        values.to_words(words);
     }
 }
 
@@ -150,7 +166,7 @@ CASTIRON_DEVICE void read_inputs(const P& p, LanesOf<V>& lanes, const Place<V>& 
 template <class V, class P>
 CASTIRON_DEVICE void compute(const P& p, LanesOf<V>& lanes, const Place<V>& place) {
     for_each<V::operands, V::tracks>([&](auto k) {
-        lanes.positions[k - V::operands] = {place.at[k], Place<V>::template step<k>(p)};
+        lanes.positions[k - V::operands] = {place.at[k].element(), Place<V>::template step<k>(p)};
     });
     V::Functor::template apply<V::elements>(lanes, p.scalars);
 }
@@ -168,12 +184,15 @@ CASTIRON_DEVICE void write_outputs(const LanesOf<V>& lanes, const Place<V>& plac
     });
 }
 
-// A thread's share of a loop over whole, aligned chunks: all the loads, and only then the first use.
+// The same for elements first..end of a chunk.
+template <class V>
+CASTIRON_DEVICE void write_parts(const LanesOf<V>& lanes, const Place<V>& place, int first, int end) {
+    for_each<V::inputs, V::operands>([&](auto k) { ChunkOf<V, k>::pack(lanes.words[k]).store_part(place.at[k], first, end); });
+}
+
 template <class V, class P>
-CASTIRON_DEVICE void run_chunks(const P& p, const Place<V> (&places)[V::unroll], const bool (&active)[V::unroll]) {
-    LanesOf<V> lanes[V::unroll];
-    CASTIRON_UNROLL
-    for (int u = 0; u < V::unroll; ++u) read_inputs<V>(p, lanes[u], places[u], active[u]);
+CASTIRON_DEVICE void finish_chunks(const P& p, LanesOf<V> (&lanes)[V::unroll], const Place<V> (&places)[V::unroll],
+                                   const bool (&active)[V::unroll]) {
     CASTIRON_UNROLL
     for (int u = 0; u < V::unroll; ++u) {
         if (!active[u]) continue;
@@ -181,5 +200,26 @@ CASTIRON_DEVICE void run_chunks(const P& p, const Place<V> (&places)[V::unroll],
         write_outputs<V>(lanes[u], places[u]);
     }
 }
+
+// A thread's share of a loop over whole, aligned chunks: all the loads, and only then the first use.
+template <class V, class P>
+CASTIRON_DEVICE void run_chunks(const P& p, const Place<V> (&places)[V::unroll], const bool (&active)[V::unroll]) {
+    LanesOf<V> lanes[V::unroll];
+    CASTIRON_UNROLL
+    for (int u = 0; u < V::unroll; ++u) read_inputs<V>(p, lanes[u], places[u], active[u]);
+    finish_chunks<V>(p, lanes, places, active);
+}
+
+// An `Of<V, K>` for each input K, for loops that load all inputs before they rearrange any.
+template <template <class, int> class Of, class V, int K = 0, bool = (K < V::inputs)>
+struct PerInput : PerInput<Of, V, K + 1> {
+    Of<V, K> own;
+
+    template <int Input>
+    CASTIRON_DEVICE Of<V, Input>& get() { return static_cast<PerInput<Of, V, Input>&>(*this).own; }
+};
+
+template <template <class, int> class Of, class V, int K>
+struct PerInput<Of, V, K, false> {};
 
 }  // namespace castiron::loops

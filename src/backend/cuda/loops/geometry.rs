@@ -18,9 +18,9 @@ pub fn possible_forms(plan: &Plan) -> &'static [Form] {
         Loop::Flat => &[Form::Flat, Form::Shifted, Form::Gather],
         Loop::Rows => &[Form::Rows, Form::Ragged, Form::Gather],
         Loop::Tiled { .. } => match (has_strided_output(plan), has_nibble_output(plan)) {
-            (false, false) => &[Form::WideTile, Form::TurnedTile, Form::Tile, Form::Gather],
+            (false, false) => &[Form::WideTile, Form::TurnedTile, Form::SquareTile, Form::ThinTile, Form::Gather],
             (false, true) => &[Form::WideTile, Form::TurnedTile, Form::Gather],
-            (true, false) => &[Form::Tile, Form::Gather],
+            (true, false) => &[Form::SquareTile, Form::ThinTile, Form::Gather],
             (true, true) => &[Form::Gather],
         },
         Loop::Gather => &[Form::Gather],
@@ -118,9 +118,23 @@ impl Geometry<'_> {
         }
         let turns = columns < lines.min(policy::narrowest_tile(&wide) as usize);
         let wide = (!has_strided_output(plan)).then(|| if turns { self.variant(Form::TurnedTile) } else { wide });
-        let narrow = || (!has_nibble_output(plan)).then(|| self.variant(Form::Tile));
-        let has_room = |variant: &Variant| self.shared_bytes(variant, self.tile_shape(variant)) <= MAX_SHARED_BYTES;
-        wide.filter(|wide| self.suits_wide_tile(wide) && has_room(wide)).or_else(|| narrow().filter(has_room))
+        let narrow = if columns.min(lines) < WARP as usize { Form::ThinTile } else { Form::SquareTile };
+        let narrow = || (!has_nibble_output(plan)).then(|| self.variant(narrow));
+        wide.filter(|wide| self.suits_wide_tile(wide) && self.fits(wide))
+            .or_else(|| narrow().filter(|tile| self.fits(tile)))
+    }
+
+    /// Whether a tile fits in shared memory, and the addresses within it in 32 bits.
+    fn fits(&self, variant: &Variant) -> bool {
+        let (plan, shape) = (self.job.plan, self.tile_shape(variant));
+        let sides = self.tile_axes(variant.form).into_iter().zip([shape.width, shape.height]);
+        let span = |track: &plan::Track| -> usize {
+            sides
+                .clone()
+                .map(|(axis, side)| (plan.shape[axis].min(side as usize) - 1) * track.strides[axis].unsigned_abs())
+                .sum()
+        };
+        self.shared_bytes(variant, shape) <= MAX_SHARED_BYTES && plan.tracks.iter().all(|track| span(track) < 1 << 31)
     }
 
     fn suits_wide_tile(&self, variant: &Variant) -> bool {
@@ -154,27 +168,29 @@ impl Geometry<'_> {
         let mut inner = [None; 2];
         let mut start = 0;
         match variant.form {
-            Form::Flat => {
+            Form::Flat | Form::Shifted => {
                 // Starting early makes each warp's stores whole sectors.
                 start = self.origin(self.first_output()) & u64::from(WARP * n - 1);
-                let end = start + plan.shape[0] as u64;
-                let tiles = (end >> n.ilog2()).div_ceil(variant.tile().into());
-                grid.blocks = tiles as u32 + u32::from(!divides(n, start | end));
-                arguments.push(params::Flat { start, end, tiles });
+                let (end, margin) = (start + plan.shape[0] as u64, u64::from(variant.form == Form::Shifted));
+                let chunk_at = |element: u64| element >> n.ilog2();
+                let body_start = chunk_at(start + u64::from(n - 1)) + margin;
+                let body_end = chunk_at(end).saturating_sub(margin).max(body_start);
+                let tiles = if body_start < body_end { body_end.div_ceil(variant.tile().into()) } else { 0 };
+                grid.blocks = tiles as u32 + u32::from(margin > 0 || !divides(n, start | end));
+                arguments.push(params::Flat { start, end, body_start, body_end, tiles });
                 inner[0] = Some((last, 1));
             }
-            Form::Shifted | Form::Rows | Form::Ragged => {
+            Form::Rows | Form::Ragged => {
                 let (len, lead) = (plan.shape[last] as u32, self.first_output());
-                let phase_mask = if variant.form == Form::Shifted { WARP * n - 1 } else { n - 1 };
                 let phases_differ = plan.tracks[lead].strides[..last].iter().any(|&stride| !divides(n, stride as u64));
-                let phase = if phases_differ { phase_mask } else { self.origin(lead) as u32 & phase_mask };
+                let phase = if phases_differ { n - 1 } else { self.origin(lead) as u32 % n };
                 let per_row = (phase + len).div_ceil(n);
                 let chunks = plan.len() as u32 / len * per_row;
                 grid.blocks = chunks.div_ceil(variant.tile());
-                arguments.push(params::Rows { rank: rank as u32, chunks, len, phase_mask });
+                arguments.push(params::Rows { rank: rank as u32, chunks, len, unused: 0 });
                 inner[0] = Some((last, per_row));
             }
-            Form::WideTile | Form::TurnedTile | Form::Tile => {
+            Form::WideTile | Form::TurnedTile | Form::SquareTile | Form::ThinTile => {
                 let (shape, [across, down]) = (self.tile_shape(variant), self.tile_axes(variant.form));
                 let TileShape { width, height, walk, pitch } = shape;
                 let (columns, lines) = (plan.shape[across] as u32, plan.shape[down] as u32);
@@ -218,7 +234,7 @@ impl Geometry<'_> {
         let track = &self.job.plan.tracks[k];
         let origin = self.origin(k).wrapping_sub(start.wrapping_mul(track.strides[0] as u64));
         let (mut first_chunk, mut chunked_len) = (0, 0);
-        if matches!(variant.form, Form::Shifted | Form::Ragged) && k < self.first_output() {
+        if variant.form == Form::Ragged && k < self.first_output() {
             let (base, n) = (self.base(k), u64::from(variant.elements));
             let end = base + self.job.memory[k].bytes as u64 * 8 / u64::from(track.bits);
             first_chunk = base.next_multiple_of(n);

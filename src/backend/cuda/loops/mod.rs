@@ -67,7 +67,7 @@ pub(crate) unsafe fn launch(context: &Context, stream: &CudaStream, job: &Job<'_
         let scalars = ahead::general_scalars(job);
         return if is_large { split() } else { run(ahead::general(context)?, &ahead::GENERAL, &scalars) };
     }
-    if is_large && variant.form != Form::Flat {
+    if is_large && variant.form == Form::Gather {
         return split();
     }
     run(compiled(context, job.kernel, &variant)?, &variant, &job.scalars[..source::scalar_count(job.kernel)])
@@ -117,7 +117,7 @@ pub(crate) fn program_source(kernel: &Kernel, arch: u32) -> Result<String> {
          //\n\
          // For `len` elements, let tiles = ceil(floor(len / {elements}) / {tile}). Launch `castiron_kernel` with tiles + 1\n\
          // blocks of {threads} threads. Its one argument is these 64-bit words:\n\
-         //   0, len, tiles;\n\
+         //   0, len, 0, floor(len / {elements}), tiles;\n\
          //   for each input and then each output: its address * 8 / the bits that an element takes, 0, 0;\n\
          //   for each stochastic cast: 0, 0, 0;\n\
          //   the bit patterns of the {scalars} scalars;\n\

@@ -23,17 +23,20 @@ pub struct Track {
     /// Ragged rows only: the elements in the buffer's whole chunks.
     pub chunked_len: ffi::c_ulonglong,
 }
-/// The flat loop covers elements `start..end` from the origins, which are aligned.
+/// The flat loops cover elements `start..end` from the origins, at which the outputs are aligned.
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct Flat {
-    /// Less than one chunk for each thread of a block.
+    /// Less than a warp's chunks.
     pub start: ffi::c_ulonglong,
     pub end: ffi::c_ulonglong,
-    /// The blocks that do whole chunks. If `start` or `end` cuts a chunk, one more block follows them.
+    /// A range of whole chunks, which may be empty. At most two chunks lie before it, and two after.
+    pub body_start: ffi::c_ulonglong,
+    pub body_end: ffi::c_ulonglong,
+    /// The blocks that do the body. If any chunks lie outside it, one more block follows for them.
     pub tiles: ffi::c_ulonglong,
 }
-/// Axis 0 of the row loops counts the chunks of a row.
+/// Axis 0 of the row loops counts the chunks of a row, from the first output's last aligned address before it.
 #[repr(C)]
 #[repr(align(8))]
 #[derive(Copy, Clone)]
@@ -43,10 +46,10 @@ pub struct Rows {
     pub chunks: ffi::c_uint,
     /// The elements in a row.
     pub len: ffi::c_uint,
-    /// Ragged rows only: chunk 0 starts at the first output's element address with these bits cleared.
-    pub phase_mask: ffi::c_uint,
+    pub unused: ffi::c_uint,
 }
-/// Axis 0 of the tiled loops counts tiles across the columns, and axis 1 down the lines. Strides are per element.
+/// Axis 0 of the tiled loops counts tiles across the columns, and axis 1 down the lines. Strides are per element,
+/// and the addresses within a tile differ by less than 2^31.
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct Tiled {

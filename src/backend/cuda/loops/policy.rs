@@ -10,7 +10,7 @@ const LANES_PER_LINE: u32 = 8;
 pub const LONGEST_RUN: u32 = 16;
 pub const WARP: u32 = 32;
 
-/// The tuning constants. `CASTIRON_TUNE=cuda_threads=128,…` overrides a field by its name after `cuda_`.
+/// The tuning constants. `CASTIRON_TUNE=cuda_threads=512,…` overrides a field by its name after `cuda_`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub threads: u32,
@@ -51,7 +51,7 @@ impl Policy {
         let power_of_two = |name, default, least, most| within(name, default, least, most).next_power_of_two();
         Self {
             // Divides the resident threads of every architecture, and is few enough that small tensors fill the GPU.
-            threads: power_of_two("cuda_threads", 256, 128, 1024),
+            threads: power_of_two("cuda_threads", 256, 256, 1024),
             // Loaded by a thread before its first use. Hiding the latency of HBM3 takes about 48 KiB for each
             // multiprocessor, and this gives that even at the 1,024 resident threads of sm_75.
             bytes_in_flight: within("cuda_bytes_in_flight", 64, 1, 1024),
@@ -69,7 +69,7 @@ impl Policy {
             min_ragged_chunks: within("cuda_min_ragged_chunks", 4, 1, 1 << 20),
             // A smaller matrix leaves most of a tile idle, and a gather of it stays in the L1 cache.
             min_tiled_plane: within("cuda_min_tiled_plane", 512, 1, 1 << 20),
-            // All loops but the flat one index with 32 bits, and larger work is split. The rest is room for padding.
+            // All loops but the flat ones index with 32 bits, and larger work is split. The rest is room for padding.
             max_launch: within("cuda_max_launch", 1 << 29, 2, 1 << 29),
         }
     }
@@ -100,7 +100,9 @@ impl Policy {
         let sharers = staged_count.div_ceil(2).next_power_of_two();
         let (elements, unroll) = match form {
             Form::Gather => (1, self.gather_unroll.min(affordable)),
-            Form::Tile => (1, (self.tile_unroll / widest.div_ceil(32) / sharers).min(affordable).max(4)),
+            Form::SquareTile | Form::ThinTile => {
+                (1, (self.tile_unroll / widest.div_ceil(32) / sharers).min(affordable).max(4))
+            }
             Form::WideTile | Form::TurnedTile => {
                 let per_thread = (self.tile_bytes * 8 / widest.max(8) / threads / sharers).min(affordable).max(8);
                 let elements = (VECTOR_BITS / widest_direct).min(per_thread).min(LONGEST_RUN);
@@ -109,8 +111,12 @@ impl Policy {
             Form::Flat | Form::Shifted | Form::Rows | Form::Ragged => {
                 // One run of Philox gives the noise of eight elements.
                 let elements = (VECTOR_BITS / widest).max(if has_noise { 8 } else { 2 }).min(4 * affordable);
-                // Outside the flat loop each chunk keeps addresses of its own in registers.
-                let most = if form == Form::Flat { self.max_unroll } else { self.max_unroll.min(4) };
+                // In a row each chunk keeps addresses of its own in registers, and in a ragged one a second chunk too.
+                let most = self.max_unroll.min(match form {
+                    Form::Rows => 4,
+                    Form::Ragged => 2,
+                    _ => u32::MAX,
+                });
                 let wanted = (self.bytes_in_flight * 8).div_ceil(elements * loaded_bits.max(4));
                 let unroll = wanted.min(most).min(affordable / elements).max(1);
                 // Keeps tiles of about one size.
@@ -124,10 +130,10 @@ impl Policy {
 
 fn access_in(form: Form, operand: Operand) -> Access {
     match (form, operand.access) {
-        (Form::Tile, Access::Staged) => Access::Staged,
+        (Form::SquareTile | Form::ThinTile, Access::Staged) => Access::Staged,
         (Form::TurnedTile, Access::Staged) => Access::Contiguous,
         (Form::TurnedTile, Access::Contiguous) if operand.bits != 0 => Access::Staged,
-        (Form::Gather | Form::Tile | Form::TurnedTile, _) => Access::Strided,
+        (Form::Gather | Form::SquareTile | Form::ThinTile | Form::TurnedTile, _) => Access::Strided,
         (_, access) => access,
     }
 }
@@ -140,12 +146,15 @@ pub fn narrowest_tile(variant: &Variant) -> u32 {
 /// Shapes a tile for a matrix. It is as long in bytes one way as the other, unless the matrix is shorter.
 pub fn tile_shape(variant: &Variant, columns: u32, lines: u32, staged_bits: u32) -> TileShape {
     let area = variant.tile() * variant.elements;
-    if variant.elements == 1 {
-        // Whole warps along each side keep accesses to whole sectors.
-        let fit = |across: u32| area / across / WARP * WARP;
-        let side = 1 << (area.ilog2() / 2);
-        let (width, height) =
-            if lines <= side { (fit(lines), lines) } else { (columns.min(side), fit(columns.min(side))) };
+    if variant.form == Form::SquareTile {
+        // As `SquareTile` in `tiled.cuh`.
+        let width = if area >= 4096 { 64 } else { 32 };
+        return TileShape { width, height: area / width, walk: width, pitch: area / width + 1 };
+    }
+    if variant.form == Form::ThinTile {
+        // Whole warps along the long side keep accesses to whole sectors.
+        let fit = |short: u32| area / short / WARP * WARP;
+        let (width, height) = if lines < columns { (fit(lines), lines) } else { (columns, fit(columns)) };
         // A warp that spans several lines of a narrow tile needs its columns as many banks apart.
         let banks_apart = WARP.div_ceil(width);
         let pitch = if banks_apart == 1 { height | 1 } else { height + banks_apart };

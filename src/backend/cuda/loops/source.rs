@@ -23,8 +23,9 @@ pub fn kernel_source(kernel: &Kernel, variant: &Variant) -> String {
     let the_loop = match variant.form {
         Form::Flat => kernel_files!("loops/flat.cuh"),
         Form::Rows => kernel_files!("loops/rows.cuh"),
-        Form::Shifted | Form::Ragged => kernel_files!("loops/rows.cuh" "loops/ragged.cuh"),
-        Form::WideTile | Form::TurnedTile | Form::Tile => kernel_files!("loops/tiled.cuh"),
+        Form::Shifted => kernel_files!("loops/flat.cuh" "loops/shifted.cuh"),
+        Form::Ragged => kernel_files!("loops/rows.cuh" "loops/ragged.cuh"),
+        Form::WideTile | Form::TurnedTile | Form::SquareTile | Form::ThinTile => kernel_files!("loops/tiled.cuh"),
         Form::Gather => kernel_files!("loops/gather.cuh"),
     };
     let functor = Functor::new(kernel, true).definition("Program");

@@ -17,8 +17,10 @@ pub enum Form {
     WideTile,
     /// The same, computed along the other axis, because the first is short.
     TurnedTile,
-    /// A tile of single elements.
-    Tile,
+    /// A tile of single elements, of a fixed shape.
+    SquareTile,
+    /// The same, shaped to a short axis.
+    ThinTile,
     Gather,
 }
 
@@ -27,9 +29,11 @@ impl Form {
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Flat => ("flat", "Flat"),
+            Self::Shifted => ("shifted", "Flat"),
             Self::Rows => ("rows", "Rows"),
-            Self::Shifted | Self::Ragged => ("ragged", "Rows"),
-            Self::WideTile | Self::TurnedTile | Self::Tile => ("tiled", "Tiled"),
+            Self::Ragged => ("ragged", "Rows"),
+            Self::WideTile | Self::TurnedTile | Self::ThinTile => ("tiled", "Tiled"),
+            Self::SquareTile => ("square_tiled", "Tiled"),
             Self::Gather => ("gather", "Gather"),
         }
     }
