@@ -1,0 +1,95 @@
+//! The rows whose speed is measured in bytes per second against a copy on the same device.
+
+use crate::record::Group;
+use crate::work::{Op, View, Work};
+use castiron::DType::{self, BF16, F8E4M3, F32, U8};
+
+/// Passes the common casts to a macro. They are measured by default, through the typed slice and stream functions.
+macro_rules! common_pairs {
+    ($consumer:ident) => {
+        $consumer! {
+            f32 => castiron::bf16, castiron::bf16 => f32, f32 => castiron::f16, castiron::f16 => f32,
+            f32 => castiron::F8E4M3, f32 => i8, f64 => castiron::f16, i64 => f32, u8 => f32,
+            castiron::bf16 => castiron::F8E4M3, castiron::F8E4M3 => castiron::bf16, castiron::F8E5M2 => castiron::f16,
+        }
+    };
+}
+pub(crate) use common_pairs;
+
+macro_rules! as_dtypes {
+    ($($from:ty => $to:ty,)*) => {
+        &[$((<$from as castiron::Element>::DTYPE, <$to as castiron::Element>::DTYPE)),*]
+    };
+}
+const COMMON_PAIRS: &[(DType, DType)] = common_pairs!(as_dtypes);
+
+pub struct Entry {
+    pub name: String,
+    pub group: Group,
+    pub work: Work,
+}
+
+/// The rows of about `len` elements, a power of two.
+pub fn entries(len: usize, all_pairs: bool) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    let mut add = |group, label: &str, op, from: DType, to: DType, view: &View| {
+        let name =
+            if from == to && label != "cast" { format!("{label} {from}") } else { format!("{label} {from} to {to}") };
+        entries.push(Entry { name, group, work: Work::new(op, from, to, view.clone()) });
+    };
+
+    let flat = View::dense(&[len]);
+    for &(from, to) in COMMON_PAIRS {
+        add(Group::Cast, "cast", Op::Cast, from, to, &flat);
+    }
+    for dtype in [F32, BF16] {
+        add(Group::Clip, "clip", Op::Clip, dtype, dtype, &flat);
+    }
+    for (from, to) in [(F32, BF16), (U8, F32)] {
+        add(Group::Misaligned, "misaligned", Op::Cast, from, to, &View { offset: 1, ..flat.clone() });
+    }
+    add(Group::Allocating, "allocating", Op::CastToNew, F32, BF16, &flat);
+
+    let rows = 1 << (len.ilog2() / 2);
+    let matrix = View::dense(&[rows, len / rows]);
+    for (from, to) in [(F32, F32), (F32, BF16), (BF16, BF16), (U8, U8)] {
+        add(Group::Layout, "transpose", Op::Cast, from, to, &matrix.permuted(&[1, 0]));
+    }
+    add(
+        Group::Layout,
+        "odd transpose",
+        Op::Cast,
+        F32,
+        F32,
+        &View::dense(&[rows - 3, len / rows + 1]).permuted(&[1, 0]),
+    );
+    // Height and width act as one axis.
+    let batch = |channels: usize| {
+        let pixels = (len / channels).min(224 * 224);
+        [len / (channels * pixels), channels, pixels]
+    };
+    add(Group::Layout, "nchw-nhwc c3", Op::Cast, U8, F32, &View::dense(&batch(3)).permuted(&[0, 2, 1]));
+    let [images, channels, pixels] = batch(3);
+    add(
+        Group::Layout,
+        "nhwc-nchw c3",
+        Op::Cast,
+        U8,
+        F32,
+        &View::dense(&[images, pixels, channels]).permuted(&[0, 2, 1]),
+    );
+    add(Group::Layout, "nchw-nhwc c64", Op::Cast, BF16, BF16, &View::dense(&batch(64)).permuted(&[0, 2, 1]));
+    add(Group::Layout, "row slice", Op::Cast, BF16, BF16, &View { strides: vec![2 * len / rows, 1], ..matrix.clone() });
+
+    add(Group::Fused, "fused scale-clip", Op::ScaleClipCast, F32, F8E4M3, &flat);
+    add(Group::Fused, "fused gelu", Op::Gelu, F32, F32, &flat);
+    add(Group::Fused, "fused a*b+row", Op::MulAddRow, BF16, BF16, &matrix);
+    add(Group::Fused, "fused silu(a)*b", Op::SiluMul, BF16, BF16, &flat);
+
+    for &from in DType::ALL {
+        for &to in DType::ALL.iter().filter(|&&to| all_pairs && !COMMON_PAIRS.contains(&(from, to))) {
+            add(Group::OtherPair, "cast", Op::Cast, from, to, &flat);
+        }
+    }
+    entries
+}

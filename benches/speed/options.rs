@@ -1,0 +1,110 @@
+//! The command line.
+
+use crate::Result;
+use std::path::PathBuf;
+
+pub const HELP: &str = "\
+usage: cargo bench -- [FILTER...] [OPTIONS]
+
+A row runs if its name contains any FILTER, such as `f32 to bf16`, `transpose` or `fused`. End one with $ to anchor it.
+
+  --device LIST    cpu-one, cpu-all, cpu (both), cuda[:N], wgpu[:N], opencl[:N]. Default: CASTIRON_DEVICES, or all found
+  --size LIST      elements, each a power of two from 1Ki to 1Gi, or `all`. Default: the sizes that have targets
+  --all-pairs      add the rest of the 529 casts, and their heat map. Only peers named by --peers run them
+  --peers LIST     only these libraries, or `none`. Default: all that are installed
+  --time SECONDS   how long to sample each contender in each row. Default: 0.15
+  --check          run every row once at a small size and check it; time nothing
+  --sweep NAME=A,B run once with each value of a tuning constant, and compare
+  --out FOLDER     where results.json and the charts go. Default: target/speed
+  --from FILE      report an earlier results.json and measure nothing. May be repeated
+  --page FILE      rewrite the measured parts of a Markdown page, and the charts in images/ beside it
+";
+
+#[derive(Default)]
+pub struct Options {
+    /// The arguments as given, less `--bench`.
+    pub args: Vec<String>,
+    filters: Vec<String>,
+    pub devices: Option<Vec<String>>,
+    pub sizes: Option<Vec<usize>>,
+    pub all_pairs: bool,
+    peers: Option<Vec<String>>,
+    pub seconds: f64,
+    pub only_checks: bool,
+    pub sweep: Option<String>,
+    pub out: PathBuf,
+    pub from: Vec<PathBuf>,
+    pub page: Option<PathBuf>,
+    pub wants_help: bool,
+}
+
+impl Options {
+    pub fn parse(args: &[String]) -> Result<Self> {
+        let list = |text: &str| text.split(',').map(|item| item.trim().to_owned()).collect::<Vec<_>>();
+        let args: Vec<_> = args.iter().filter(|arg| *arg != "--bench").cloned().collect();
+        let mut options = Self {
+            args: args.clone(),
+            devices: std::env::var("CASTIRON_DEVICES").ok().map(|names| list(&names)),
+            seconds: 0.15,
+            out: "target/speed".into(),
+            ..Self::default()
+        };
+        let mut args = args.into_iter();
+        while let Some(arg) = args.next() {
+            let mut value = || args.next().ok_or_else(|| format!("{arg} needs a value; see --help"));
+            match arg.as_str() {
+                "--device" => options.devices = Some(list(&value()?)),
+                "--size" => options.sizes = Some(parse_sizes(&value()?)?),
+                "--all-pairs" => options.all_pairs = true,
+                "--peers" => options.peers = Some(list(&value()?)),
+                "--time" => {
+                    let seconds = value()?.parse().ok().filter(|seconds| (0.0..=60.0).contains(seconds));
+                    options.seconds = seconds.ok_or("--time takes a number of seconds from 0 to 60")?;
+                }
+                "--check" => options.only_checks = true,
+                "--sweep" => options.sweep = Some(value()?),
+                "--out" => options.out = value()?.into(),
+                "--from" => options.from.push(value()?.into()),
+                "--page" => options.page = Some(value()?.into()),
+                "--help" | "-h" => options.wants_help = true,
+                unknown if unknown.starts_with('-') => return Err(format!("no option {unknown}; see --help").into()),
+                _ => options.filters.push(arg),
+            }
+        }
+        Ok(options)
+    }
+
+    pub fn selects(&self, row: &str) -> bool {
+        let anchored = format!("{row}$");
+        self.filters.is_empty() || self.filters.iter().any(|filter| anchored.contains(filter))
+    }
+
+    pub fn names_peers(&self) -> bool {
+        self.peers.is_some()
+    }
+
+    pub fn selects_peer(&self, library: &str) -> bool {
+        self.peers.as_ref().is_none_or(|peers| peers.iter().any(|peer| peer == library))
+    }
+}
+
+const UNITS: [(&str, u32); 3] = [("Gi", 30), ("Mi", 20), ("Ki", 10)];
+
+fn parse_sizes(text: &str) -> Result<Vec<usize>> {
+    if text == "all" {
+        return Ok([10, 14, 18, 22, 26, 28, 30].map(|log| 1 << log).into());
+    }
+    let parse = |size: &str| {
+        let unit = UNITS.iter().find_map(|&(unit, log)| Some((size.strip_suffix(unit)?, log)));
+        let (digits, log) = unit.unwrap_or((size, 0));
+        let len = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << log));
+        len.filter(|len| len.is_power_of_two() && (1 << 10..=1 << 30).contains(len))
+            .ok_or_else(|| format!("`{size}` is not a power of two from 1Ki to 1Gi").into())
+    };
+    text.split(',').map(parse).collect()
+}
+
+/// A size as `--size` takes it.
+pub fn size_name(len: usize) -> String {
+    UNITS.iter().find(|(_, log)| len >> log > 0).map_or(len.to_string(), |(unit, log)| format!("{}{unit}", len >> log))
+}

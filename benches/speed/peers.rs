@@ -1,0 +1,183 @@
+//! Other libraries, each in a process that does the same work on the same data. benches/peers/README.md has the protocol.
+
+use crate::Result;
+use crate::check::Sample;
+use crate::data::{Pattern, unpack};
+use crate::options::Options;
+use crate::record::{Kind, Peer, Section};
+use crate::rig::{Rig, Rotation};
+use crate::work::{View, Work};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+struct Process {
+    child: Child,
+    replies: BufReader<ChildStdout>,
+    libraries: Vec<String>,
+}
+
+impl Process {
+    fn start(mut command: Command) -> Result<Self> {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let replies = BufReader::new(child.stdout.take().ok_or("no pipe")?);
+        Ok(Self { child, replies, libraries: Vec::new() })
+    }
+
+    /// The first word of the next reply, and the rest. Libraries may print lines of their own in between.
+    fn reply(&mut self) -> Result<(String, String)> {
+        for line in (&mut self.replies).lines() {
+            if let Some((word, rest)) =
+                line?.strip_prefix("= ").map(|reply| reply.split_once(' ').unwrap_or((reply, "")))
+            {
+                return Ok((word.into(), rest.into()));
+            }
+        }
+        Err("its process ended".into())
+    }
+
+    fn ask(&mut self, request: &str) -> Result<(String, String)> {
+        writeln!(self.child.stdin.as_ref().ok_or("no pipe")?, "{request}")?;
+        self.reply()
+    }
+}
+
+impl Drop for Process {
+    /// Waiting closes its input first, which ends it.
+    fn drop(&mut self) {
+        _ = self.child.wait();
+    }
+}
+
+pub struct Peers {
+    processes: Vec<Process>,
+    scratch: tempfile::TempDir,
+}
+
+/// benches/peers, or its copy in a bundle.
+fn folder() -> PathBuf {
+    std::env::var_os("CASTIRON_PEERS")
+        .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers"), PathBuf::from)
+}
+
+/// The programs that serve a rig: their libraries, their command, and how to install them.
+fn programs(rig: &dyn Rig) -> Vec<(&'static [&'static str], Command, String)> {
+    let mut python = Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()));
+    python.arg(folder().join("python/serve.py"));
+    let install_python = "install Python 3, or set PYTHON".to_owned();
+    let built = |libraries: &'static [&str], name: &str| {
+        let remedy = format!("run `{} {name}`", folder().join("build").display());
+        (libraries, Command::new(folder().join("bin").join(name)), remedy)
+    };
+    match rig.kind() {
+        Kind::Cpu if rig.threads() > 1 => vec![(&["torch", "torchao"], python, install_python)],
+        Kind::Cpu => vec![
+            built(&["half", "candle", "ndarray"], "rust"),
+            (&["numpy", "torch", "torchao"], python, install_python),
+        ],
+        Kind::Cuda => {
+            vec![built(&["cub"], "cub"), (&["torch", "torch.compile", "torchao", "cupy"], python, install_python)]
+        }
+        Kind::Portable => Vec::new(),
+    }
+}
+
+fn list(values: impl IntoIterator<Item = usize>) -> String {
+    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(",")
+}
+
+impl Peers {
+    /// Starts those that are installed, and notes the others.
+    pub fn find(rig: &dyn Rig, options: &Options, section: &mut Section) -> Result<Self> {
+        let mut peers = Self { processes: Vec::new(), scratch: tempfile::tempdir()? };
+        if rig.hardware().contains("simulated") {
+            section
+                .notes
+                .push("this GPU is simulated: rows are checked, no speed is reported, and no peer runs".into());
+            return Ok(peers);
+        }
+        for (libraries, mut command, remedy) in programs(rig) {
+            let wanted: Vec<_> = libraries.iter().copied().filter(|library| options.selects_peer(library)).collect();
+            if wanted.is_empty() {
+                continue;
+            }
+            command.arg(rig.device().to_string()).arg(rig.threads().to_string()).args(&wanted);
+            if let Err(error) = peers.start(command, section) {
+                section.notes.push(format!("left out {}: {error}; {remedy}", wanted.join(", ")));
+            }
+        }
+        Ok(peers)
+    }
+
+    fn start(&mut self, command: Command, section: &mut Section) -> Result<()> {
+        let mut process = Process::start(command)?;
+        loop {
+            match process.reply()? {
+                (word, library) if word == "have" => {
+                    process.libraries.extend(library.split(' ').next().map(String::from));
+                    section.peers.push(library);
+                }
+                (word, why) if word == "lack" => section.notes.push(format!("left out {why}")),
+                _ => break,
+            }
+        }
+        self.processes.push(process);
+        Ok(())
+    }
+
+    /// Has each library that can do the work do it once, and compares the results.
+    pub fn set_up(
+        &mut self,
+        work: &Work,
+        rotation: &Rotation,
+        pattern: &Pattern,
+        sample: &Sample,
+    ) -> Result<Vec<Peer>> {
+        let file = self.scratch.path().join(pattern.dtype.name());
+        if !self.processes.is_empty() && !file.exists() {
+            std::fs::write(&file, pattern.bytes())?;
+        }
+        let view = |view: &View| list(std::iter::once(view.offset).chain(view.strides.iter().copied()));
+        let request = [
+            format!("{} {} {}", work.op.name(), work.from, work.to),
+            list(work.output.shape.iter().copied()),
+            work.inputs.iter().map(view).collect::<Vec<_>>().join("/"),
+            format!("{} {}", rotation.slots, rotation.slot_bytes),
+            list(sample.windows.iter().flat_map(|window| [window.start, window.end])),
+            file.display().to_string(),
+        ]
+        .join(" ");
+        let mut peers = Vec::new();
+        self.processes.retain_mut(|process| {
+            process.libraries.clone().into_iter().all(|library| {
+                match process.ask(&format!("setup {library} {request}")) {
+                    Ok((word, hex)) if word == "ok" => {
+                        let byte = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+                        let bytes: Vec<u8> = hex.as_bytes().chunks(2).map_while(byte).collect();
+                        peers.push(Peer {
+                            library,
+                            timing: None,
+                            differs: sample.difference(&unpack(work.to, &bytes)),
+                        });
+                    }
+                    Ok((word, _)) if word == "cannot" => {}
+                    Ok((_, why)) => println!("  {library} failed on the next row: {why}"),
+                    Err(error) => {
+                        println!("  left out {} from here on: {error}", process.libraries.join(", "));
+                        peers.retain(|peer| !process.libraries.contains(&peer.library));
+                        return false;
+                    }
+                }
+                true
+            })
+        });
+        Ok(peers)
+    }
+
+    /// The seconds that a library takes to do the work last set up so many times.
+    pub fn time(&mut self, library: &str, calls: usize) -> Result<f64> {
+        let process = self.processes.iter_mut().find(|process| process.libraries.iter().any(|name| name == library));
+        let (_, seconds) = process.ok_or("no such peer")?.ask(&format!("time {library} {calls}"))?;
+        seconds.parse().map_err(|_| format!("{library}: {seconds}").into())
+    }
+}

@@ -1,0 +1,85 @@
+//! Showing results: on the terminal as they come, and at the end as files.
+
+mod table;
+
+use crate::options::{Options, size_name};
+use crate::record::{Row, Run, Section};
+use crate::{Result, targets};
+
+pub fn print_heading(section: &Section) {
+    println!("\n{}: {}", section.device, section.hardware);
+    if !section.peers.is_empty() {
+        println!("peers: {}", section.peers.join(", "));
+    }
+    section.notes.iter().for_each(|note| println!("{note}"));
+    println!("{}", table::aligned(&table::HEADINGS.map(String::from)));
+}
+
+pub fn note(section: &mut Section, note: String) {
+    println!("{note}");
+    section.notes.push(note);
+}
+
+/// Judges a row, prints it and keeps it.
+pub fn add(section: &mut Section, mut row: Row, outcome: Result<()>) {
+    row.failure = outcome.err().map(|error| error.to_string());
+    row.targets = targets::judge(&row, section);
+    println!("{}", table::aligned(&table::cells(&row)));
+    section.rows.push(row);
+}
+
+pub fn publish(run: &Run, options: &Options) -> Result<()> {
+    for section in &run.sections {
+        if !options.from.is_empty() {
+            print_heading(section);
+            section.rows.iter().for_each(|row| println!("{}", table::aligned(&table::cells(row))));
+        }
+    }
+    for section in &run.sections {
+        println!("\n{}: {}", section.device, tally(section));
+        missed(section).iter().for_each(|line| println!("  MISSED {line}"));
+        differences(section).iter().for_each(|line| println!("  * {line}"));
+    }
+    let write = || -> Result<()> {
+        std::fs::create_dir_all(&options.out)?;
+        Ok(std::fs::write(options.out.join("results.json"), serde_json::to_string_pretty(run)?)?)
+    };
+    write().map_err(|error| format!("{}: {error}", options.out.display()))?;
+    println!("\nresults are in {}", options.out.display());
+    Ok(())
+}
+
+fn tally(section: &Section) -> String {
+    let failed = section.rows.iter().filter(|row| row.failure.is_some()).count();
+    let overall = targets::judge_section(section);
+    let verdicts: Vec<_> = section.rows.iter().flat_map(|row| &row.targets).chain(&overall).collect();
+    let met = verdicts.iter().filter(|verdict| verdict.is_met).count();
+    let rows = format!("{} rows correct, {failed} failed", section.rows.len() - failed);
+    if verdicts.is_empty() { rows } else { format!("{rows}; {met} of {} targets met", verdicts.len()) }
+}
+
+fn missed(section: &Section) -> Vec<String> {
+    let of_row = |row: &Row| -> Vec<String> {
+        let best = row
+            .ranked_peers()
+            .first()
+            .map(|(peer, timing)| format!(", {:.2}× {}", timing.speedup.median, peer.library));
+        let found = format!("{:.2}× copy{}", row.ratio().unwrap_or(0.0), best.unwrap_or_default());
+        let missed = row.targets.iter().filter(|verdict| !verdict.is_met);
+        missed
+            .map(|verdict| format!("{} at {}: {} (is {found})", row.name, size_name(row.elements), verdict.target))
+            .collect()
+    };
+    let overall = targets::judge_section(section).filter(|verdict| !verdict.is_met);
+    section.rows.iter().flat_map(of_row).chain(overall.map(|verdict| verdict.target)).collect()
+}
+
+/// Where peers' results depart from castiron's, once for each library and row name.
+fn differences(section: &Section) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    let pairs = section.rows.iter().flat_map(|row| row.peers.iter().map(move |peer| (row, peer)));
+    pairs
+        .filter(|(row, peer)| peer.differs.is_some() && seen.insert((&row.name, &peer.library)))
+        .filter_map(|(row, peer)| Some(format!("{}: {} {}", row.name, peer.library, peer.differs.as_ref()?)))
+        .collect()
+}

@@ -1,0 +1,137 @@
+//! Runs the catalogue on one rig: check, then time against the plain copy and the peers.
+
+use crate::catalogue::{Entry, entries};
+use crate::check::Sample;
+use crate::data::{self, Pattern};
+use crate::options::{Options, size_name};
+use crate::peers::Peers;
+use crate::record::{Group, Kind, Row, Section};
+use crate::rig::{Rig, Rotation};
+use crate::targets::{CPU_IN_CACHE, CPU_LARGE, CUDA_LARGE};
+use crate::work::{Op, Work};
+use crate::{Result, report, timing};
+use castiron::{DType, DynTensor, Error, Expr, Mode, Program};
+use std::collections::HashMap;
+
+/// The sizes to run, each with the only group that it is for, if any.
+fn sizes(rig: &dyn Rig, options: &Options) -> Vec<(usize, Option<Group>)> {
+    match (&options.sizes, rig.kind()) {
+        (Some(sizes), _) => sizes.iter().map(|&len| (len, None)).collect(),
+        _ if !rig.is_timed(options) => vec![(64 << 10, None)],
+        (_, Kind::Cpu) if rig.threads() > 1 => vec![(CPU_LARGE, None)],
+        (_, Kind::Cpu) => vec![(CPU_LARGE, None), (CPU_IN_CACHE, Some(Group::Cast))],
+        (_, Kind::Cuda) => vec![(CUDA_LARGE, None), (4 << 20, Some(Group::Cast))],
+        (_, Kind::Portable) => vec![(if rig.is_software() { 4 << 20 } else { 16 << 20 }, None)],
+    }
+}
+
+pub fn run(rig: &mut dyn Rig, options: &Options, section: &mut Section) -> Result<()> {
+    let peers = Peers::find(rig, options, section)?;
+    report::print_heading(section);
+    let mut bench = Bench { rig, options, peers, patterns: HashMap::new(), filled: None, capacity: 0 };
+    for (len, only) in sizes(bench.rig, options) {
+        for Entry { name, group, work } in entries(len, options.all_pairs) {
+            if !options.selects(&name) || only.is_some_and(|only| only != group) {
+                continue;
+            }
+            let mut row = Row::new(&name, group, len, work.bytes_moved());
+            let outcome = bench.measure(&work, &mut row);
+            match outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
+                Some(why @ (Error::Unsupported { .. } | Error::OutOfMemory { .. })) => {
+                    report::note(section, format!("left out {name} at {}: {why}", size_name(len)));
+                }
+                _ => report::add(section, row, outcome),
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Bench<'a> {
+    rig: &'a mut dyn Rig,
+    options: &'a Options,
+    peers: Peers,
+    patterns: HashMap<DType, Pattern>,
+    /// The type, and the number of bytes, of the pattern in the source buffer.
+    filled: Option<(DType, usize)>,
+    capacity: usize,
+}
+
+impl Bench<'_> {
+    fn measure(&mut self, work: &Work, row: &mut Row) -> Result<()> {
+        let is_timed = self.rig.is_timed(self.options);
+        let mut rotation = Rotation::new(work, self.rig.cache_bytes());
+        self.fill(work.from, rotation.bytes())?;
+        let (rig, pattern, program) = (&mut *self.rig, &self.patterns[&work.from], work.program()?);
+
+        let sample = Sample::new(work, pattern);
+        let [_, target] = rig.buffers()?;
+        Expr::scalar(0xa5u8).eval_into(&mut target.slice(0, ..work.slot_bytes())?)?;
+        let found = match call(rig, work, &program, 0, 1)? {
+            Some(result) => sample.read(&result)?,
+            None => rig.buffers().and_then(|[_, target]| sample.read(&work.output_in(target, 0)?.view()))?,
+        };
+        if let Some(difference) = sample.difference(&found) {
+            return Err(format!("castiron {difference}").into());
+        }
+        if row.group != Group::OtherPair || self.options.names_peers() {
+            row.peers = self.peers.set_up(work, &rotation, pattern, &sample)?;
+        }
+
+        let libraries: Vec<_> = row.peers.iter().map(|peer| peer.library.clone()).collect();
+        let mut run = |who: usize, calls: usize| {
+            if who >= 2 {
+                return self.peers.time(&libraries[who - 2], calls);
+            }
+            rig.start_clock()?;
+            for (start, repeats) in rotation.take(calls) {
+                match who {
+                    0 => drop(call(rig, work, &program, start, repeats)?),
+                    _ => rig.copy(start..start + work.bytes_moved() / 2, repeats)?,
+                }
+            }
+            rig.stop_clock()
+        };
+        if is_timed {
+            row.record(&timing::interleave(2 + libraries.len(), self.options.seconds, run)?);
+        } else {
+            // Prove the timing code, and keep nothing that it says.
+            (0..2 + libraries.len()).try_for_each(|who| run(who, 2).map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// Makes both buffers at least `bytes` long, and that much of the source the type's pattern.
+    fn fill(&mut self, dtype: DType, bytes: usize) -> Result<()> {
+        let pattern = self.patterns.entry(dtype).or_insert_with(|| Pattern::new(dtype));
+        if bytes > self.capacity {
+            (self.filled, self.capacity) = (None, 0);
+            self.rig.allocate(bytes)?;
+            self.capacity = bytes;
+        }
+        if self.filled.is_none_or(|filled| filled.0 != dtype || filled.1 < bytes) {
+            self.filled = None;
+            let [source, _] = self.rig.buffers()?;
+            data::repeat(&pattern.bytes(), source.slice(0, ..bytes)?)?;
+            self.filled = Some((dtype, bytes));
+        }
+        Ok(())
+    }
+}
+
+/// Has castiron do the work in the slot that starts at byte `start`. Gives the last result, if it is a new tensor.
+fn call(rig: &mut dyn Rig, work: &Work, program: &Program, start: usize, repeats: usize) -> Result<Option<DynTensor>> {
+    if work.is_flat() && rig.call_typed(work, start, repeats)? {
+        return Ok(None);
+    }
+    let [source, target] = rig.buffers()?;
+    let inputs = work.inputs_in(&source.view(), start)?;
+    if work.op == Op::CastToNew {
+        let cast = || inputs[0].cast_to(work.to, Mode::new());
+        (1..repeats).try_for_each(|_| cast().map(drop))?;
+        return Ok(Some(cast()?));
+    }
+    let mut outputs = [work.output_in(target, start)?];
+    (0..repeats).try_for_each(|_| program.run_into(&inputs, &mut outputs))?;
+    Ok(None)
+}

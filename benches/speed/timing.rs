@@ -1,0 +1,75 @@
+//! Sampling contenders in turn, so that a machine's changes of pace fall on all alike.
+
+use crate::Result;
+use serde::{Deserialize, Serialize};
+
+/// Long enough that the clock, and the wait for a GPU's first launch, cost under 0.3%.
+const SAMPLE_SECONDS: f64 = 0.004;
+const LEAST_ROUNDS: usize = 7;
+const MOST_ROUNDS: usize = 301;
+
+/// The quartiles of some samples.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Spread {
+    pub low: f64,
+    pub median: f64,
+    pub high: f64,
+    pub samples: usize,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<f64> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let [low, median, high] = [0.25, 0.5, 0.75].map(|share| {
+            let at = share * (values.len() - 1) as f64;
+            values[at as usize] * (1.0 - at.fract()) + values[at.ceil() as usize] * at.fract()
+        });
+        Self { low, median, high, samples: values.len() }
+    }
+
+    /// How many times as fast `ours` is as `other`, round by round.
+    pub fn speedup(ours: &[f64], other: &[f64]) -> Self {
+        Self::of(ours.iter().zip(other).map(|(ours, other)| other / ours))
+    }
+
+    /// Half the distance between the outer quartiles, as a share of the median.
+    pub fn noise(&self) -> f64 {
+        (self.high - self.low) / (2.0 * self.median)
+    }
+}
+
+/// Seconds per call, for each contender and round. `run(contender, calls)` gives the seconds that so many calls took.
+///
+/// Each has run once already. Contender 0 is sampled for about `seconds`. One that is far slower drops out early,
+/// as more samples of it would decide nothing.
+pub fn interleave(
+    contenders: usize,
+    seconds: f64,
+    mut run: impl FnMut(usize, usize) -> Result<f64>,
+) -> Result<Vec<Vec<f64>>> {
+    let mut calls = vec![1; contenders];
+    let mut samples = vec![Vec::new(); contenders];
+    let mut sample_seconds = vec![0.0; contenders];
+    for who in 0..contenders {
+        // Finding the number of calls also warms caches and clocks.
+        sample_seconds[who] = run(who, 1)?;
+        while sample_seconds[who] < SAMPLE_SECONDS {
+            let factor = (1.1 * SAMPLE_SECONDS / sample_seconds[who]).min(16.0);
+            calls[who] = (calls[who] as f64 * factor).ceil() as usize;
+            sample_seconds[who] = run(who, calls[who])?;
+        }
+    }
+    let rounds = ((seconds / sample_seconds[0]) as usize).clamp(LEAST_ROUNDS, MOST_ROUNDS);
+    let per_call = |who: usize| sample_seconds[who] / calls[who] as f64;
+    let turns = |who: usize| match per_call(who) > 2.5 * per_call(0) {
+        true => ((seconds / sample_seconds[who]) as usize).clamp(1, rounds),
+        false => rounds,
+    };
+    for round in 0..rounds {
+        for who in (0..contenders).filter(|&who| round < turns(who)) {
+            samples[who].push(run(who, calls[who])? / calls[who] as f64);
+        }
+    }
+    Ok(samples)
+}

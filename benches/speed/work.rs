@@ -1,0 +1,165 @@
+//! One piece of work: what is computed, and where its operands lie in a rig's two buffers.
+
+use crate::Result;
+use castiron::{DType, Dyn, Expr, Mode, Program, TensorView, TensorViewMut};
+
+pub const CLIP_BOUNDS: [i8; 2] = [-1, 3];
+pub const FUSED_SCALE: f32 = 0.75;
+pub const FUSED_LIMIT: f32 = 240.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Op {
+    Cast,
+    /// `Tensor::cast`, which allocates its result.
+    CastToNew,
+    Clip,
+    /// `(x × FUSED_SCALE).clip(±FUSED_LIMIT)`, then a cast.
+    ScaleClipCast,
+    /// `a × b + row`.
+    MulAddRow,
+    /// `silu(a) × b`.
+    SiluMul,
+    Gelu,
+}
+
+impl Op {
+    /// What the peers call it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cast => "cast",
+            Self::CastToNew => "cast_to_new",
+            Self::Clip => "clip",
+            Self::ScaleClipCast => "scale_clip_cast",
+            Self::MulAddRow => "mul_add_row",
+            Self::SiluMul => "silu_mul",
+            Self::Gelu => "gelu",
+        }
+    }
+}
+
+/// A view of a buffer, in elements.
+#[derive(Clone)]
+pub struct View {
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub offset: usize,
+}
+
+impl View {
+    pub fn dense(shape: &[usize]) -> Self {
+        let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
+        Self { shape: shape.into(), strides, offset: 0 }
+    }
+
+    pub fn permuted(&self, axes: &[usize]) -> Self {
+        let pick = |values: &[usize]| axes.iter().map(|&axis| values[axis]).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Where the element with a row-major index lies.
+    pub fn position(&self, mut index: usize) -> usize {
+        let mut position = self.offset;
+        for (len, stride) in self.shape.iter().zip(&self.strides).rev() {
+            position += index % len * stride;
+            index /= len;
+        }
+        position
+    }
+
+    /// The first position past the view that starts a 256-byte line in any type.
+    fn end(&self) -> usize {
+        (self.position(self.len() - 1) + 1).next_multiple_of(512)
+    }
+
+    fn signed_strides(&self) -> Vec<isize> {
+        self.strides.iter().map(|&stride| stride as isize).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct Work {
+    pub op: Op,
+    pub from: DType,
+    pub to: DType,
+    /// Each has the output's shape.
+    pub inputs: Vec<View>,
+    /// Row-major, and as far into its buffer as the first input.
+    pub output: View,
+}
+
+pub fn bytes_of(dtype: DType, len: usize) -> usize {
+    dtype.bytes_for(len).expect("sizes stop at 1 Gi elements")
+}
+
+impl Work {
+    /// Further inputs follow `first` in the source buffer.
+    pub fn new(op: Op, from: DType, to: DType, first: View) -> Self {
+        let output = View { offset: first.offset, ..View::dense(&first.shape) };
+        let second = View { offset: first.end(), ..first.clone() };
+        let inputs = match op {
+            Op::SiluMul => vec![first, second],
+            Op::MulAddRow => {
+                let row = View { offset: second.end(), strides: vec![0, 1], ..first.clone() };
+                vec![first, second, row]
+            }
+            _ => vec![first],
+        };
+        Self { op, from, to, inputs, output }
+    }
+
+    pub fn len(&self) -> usize {
+        self.output.len()
+    }
+
+    /// Whether this runs over one plain slice.
+    pub fn is_flat(&self) -> bool {
+        matches!(&self.inputs[..], [input] if input.strides == [1])
+    }
+
+    /// The fewest bytes that any implementation reads and writes.
+    pub fn bytes_moved(&self) -> usize {
+        let whole_inputs = self.inputs.iter().filter(|input| !input.strides.contains(&0)).count();
+        whole_inputs * bytes_of(self.from, self.len()) + bytes_of(self.to, self.len())
+    }
+
+    /// The room that the work, or a copy of as many bytes, needs in each buffer.
+    pub fn slot_bytes(&self) -> usize {
+        let inputs_end = self.inputs.iter().map(View::end).max().unwrap_or(0);
+        bytes_of(self.from, inputs_end).max(bytes_of(self.to, self.output.end()))
+    }
+
+    pub fn program(&self) -> Result<Program> {
+        let input = |index| Expr::input_of(self.from, index);
+        let result = match self.op {
+            Op::Cast | Op::CastToNew => input(0),
+            Op::Clip => input(0).clip(CLIP_BOUNDS[0], CLIP_BOUNDS[1]),
+            Op::ScaleClipCast => (input(0) * FUSED_SCALE).clip(-FUSED_LIMIT, FUSED_LIMIT),
+            Op::MulAddRow => input(0) * input(1) + input(2),
+            Op::SiluMul => input(0).silu() * input(1),
+            Op::Gelu => input(0).gelu(),
+        };
+        Ok(Program::new([result.cast_to(self.to, Mode::new())])?)
+    }
+
+    /// The inputs, in the slot of the source buffer that starts at byte `start`.
+    pub fn inputs_in<'a>(&self, source: &TensorView<'a, u8>, start: usize) -> Result<Vec<TensorView<'a, Dyn>>> {
+        let view = |view: &View| {
+            let bytes = source.slice(0, start..start + bytes_of(self.from, view.end()))?;
+            let elements = bytes.view_as(self.from, [view.end()])?;
+            Ok(elements.as_strided(&view.shape, view.signed_strides(), elements.offset() + view.offset)?)
+        };
+        self.inputs.iter().map(view).collect()
+    }
+
+    /// The output, in the slot of the target buffer that starts at byte `start`.
+    pub fn output_in<'a>(&self, target: TensorViewMut<'a, u8>, start: usize) -> Result<TensorViewMut<'a, Dyn>> {
+        let view = &self.output;
+        let elements = target.slice(0, start..start + bytes_of(self.to, view.end()))?.view_as(self.to, [view.end()])?;
+        let offset = elements.offset() + view.offset;
+        Ok(elements.as_strided(&view.shape, view.signed_strides(), offset)?)
+    }
+}
