@@ -7,6 +7,8 @@ pub mod cuda;
 mod dtype;
 mod error;
 #[cfg(feature = "std")]
+mod interop;
+#[cfg(feature = "std")]
 mod expr;
 #[cfg(any(feature = "wgpu", feature = "opencl"))]
 mod interop;
@@ -54,4 +56,12 @@ pub use slice::{
 
 #[cfg(feature = "cuda")]
 pub use cudarc;
+#[cfg(feature = "float4")]
+pub use float4;
+#[cfg(feature = "float8")]
+pub use float8;
+#[cfg(feature = "dlpack")]
+pub use interop::dlpack;
+#[cfg(feature = "ndarray")]
+pub use ndarray;
 pub use {bytemuck, half, num_traits};

@@ -93,6 +93,18 @@ pub(crate) enum Place<'a> {
     Object(&'a (dyn Any + Send + Sync)),
 }
 
+impl Place<'_> {
+    /// The numeric address. A buffer object has none, and counts as perfectly aligned.
+    pub fn address(self) -> usize {
+        match self {
+            Self::Host(start, _) => start.addr(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(address) => address.pointer as usize,
+            Self::Object(_) => 0,
+        }
+    }
+}
+
 // SAFETY: a `Place` is only an address. Reading or writing through it is `unsafe`, under the rules of `Job`.
 unsafe impl Send for Place<'_> {}
 // SAFETY: as above.

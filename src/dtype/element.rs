@@ -1,7 +1,7 @@
 //! The link from a Rust type to its [`DType`].
 
 use super::{DType, dtype_table};
-use core::fmt::{Debug, Display};
+use core::fmt::Debug;
 
 mod sealed {
     /// Implementors have the size of `DType::size`, no padding, and (`bool` aside) no invalid bit pattern.
@@ -21,13 +21,13 @@ mod sealed {
 /// A Rust type that holds one element. Sealed.
 ///
 /// A value or a slice spends at least a byte on each element, whatever its width.
-pub trait Element: sealed::Sealed + sealed::OnDevice + Copy + Debug + Display + Send + Sync + 'static {
+pub trait Element: sealed::Sealed + sealed::OnDevice + Copy + Debug + Send + Sync + 'static {
     /// The same type, as a run-time value.
     const DTYPE: DType;
 }
 
 macro_rules! implement_element {
-    ($($variant:ident, $rust:ty, $($name:literal, $format:expr, $doc:literal)?;)*) => {$(
+    ($($variant:ident, $rust:ty $(, $name:literal, $format:expr, $doc:literal)?;)*) => {$(
         impl sealed::Sealed for $rust {}
 
         impl Element for $rust {
@@ -38,6 +38,18 @@ macro_rules! implement_element {
     )*};
 }
 dtype_table!(implement_element);
+
+// Other crates' types are transparent bytes, taken as bit patterns only: none of their arithmetic is used.
+#[cfg(feature = "float8")]
+implement_element! {
+    F8E4M3, float8::F8E4M3;
+    F8E5M2, float8::F8E5M2;
+}
+#[cfg(feature = "float4")]
+implement_element! {
+    F4E2M1, float4::F4E2M1;
+    F8E8M0, float4::E8M0;
+}
 
 /// The bit pattern of an element.
 #[inline(always)]

@@ -11,6 +11,8 @@ mod transfer;
 mod views;
 
 pub use device::Device;
+#[cfg(feature = "ndarray")]
+pub(crate) use host::borrow_host;
 pub use kind::Dyn;
 pub use mutable::TensorViewMut;
 pub(crate) use pass::Pass;

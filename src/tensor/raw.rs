@@ -52,6 +52,12 @@ impl<'a> Raw<'a> {
         Self { storage, device, dtype, bits, layout, has_foreign_gaps: false }
     }
 
+    /// Another library's view, which lends only its own elements.
+    #[cfg(any(feature = "dlpack", feature = "ndarray"))]
+    pub fn foreign(storage: Storage<'a>, device: Device, dtype: DType, bits: u32, layout: Layout) -> Self {
+        Self { has_foreign_gaps: !layout.is_dense(), ..Self::new(storage, device, dtype, bits, layout) }
+    }
+
     /// A row-major tensor over a whole buffer of Rust values, one per element.
     pub fn over(storage: Storage<'a>, device: Device, dtype: DType, shape: &[usize]) -> Result<Self> {
         let layout = Layout::filling(shape, storage.memory().bytes / dtype.size())?;
@@ -129,13 +135,7 @@ impl<'a> Raw<'a> {
             ));
         }
         let start = self.layout.span().start;
-        let base = match self.memory().place {
-            Place::Host(pointer, _) => pointer.addr(),
-            #[cfg(feature = "cuda")]
-            Place::Cuda(address) => address.pointer as usize,
-            Place::Object(_) => 0,
-        };
-        if !dense.is_empty() && !(base | start).is_multiple_of(dtype.size()) {
+        if !dense.is_empty() && !(self.memory().place.address() | start).is_multiple_of(dtype.size()) {
             return Err(shape_error(action, shape, format!("the bytes are not aligned for {dtype}")));
         }
         let offset = if dtype.bits() == 4 { 2 * start } else { start / dtype.size() };

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use cudarc::driver::{CudaContext, DriverError, sys};
-use std::{fmt, sync::LazyLock};
+use std::{fmt, sync::OnceLock};
 
 /// The oldest driver with every function that the crate calls.
 const OLDEST_DRIVER: Version = Version { major: 12, minor: 0 };
@@ -25,8 +25,8 @@ impl fmt::Display for Version {
 
 /// The newest CUDA version that the installed driver supports, or why there is no usable driver.
 pub fn driver_version() -> Result<Version> {
-    static VERSION: LazyLock<Result<Version>> = LazyLock::new(probe);
-    VERSION.clone()
+    static VERSION: OnceLock<Version> = OnceLock::new();
+    VERSION.get().copied().map_or_else(|| probe().map(|version| *VERSION.get_or_init(|| version)), Ok)
 }
 
 fn probe() -> Result<Version> {

@@ -1,0 +1,6 @@
+//! Tensors from and to other libraries, without a copy.
+
+#[cfg(feature = "dlpack")]
+pub mod dlpack;
+#[cfg(feature = "ndarray")]
+mod ndarray;

@@ -1,0 +1,58 @@
+//! Other libraries' views and element types.
+
+#[test]
+#[cfg(feature = "ndarray")]
+fn ndarray_views_go_both_ways_and_lend_no_gaps() {
+    use castiron::{Tensor, TensorView, TensorViewMut};
+    use ndarray::{ArrayViewD, arr2, s};
+    let mut array = arr2(&[[1i32, 2, 3, 4], [5, 6, 7, 8]]);
+    let (even, odd) = array.multi_slice_mut((s![.., ..;2], s![..;-1, 1..;2]));
+    let source = TensorView::try_from(even.view()).unwrap();
+    crate::assert_refused(source.as_strided([3], [1], 0), &["gaps"]);
+    (source.lazy() * 10).eval_into(&mut TensorViewMut::try_from(odd).unwrap()).unwrap();
+    assert_eq!(array, arr2(&[[1, 50, 3, 70], [5, 10, 7, 30]]));
+
+    let tensor = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], [2, 3]).unwrap().slice_step(1, .., -2).unwrap();
+    assert_eq!(ArrayViewD::try_from(&tensor).unwrap(), arr2(&[[3, 1], [6, 4]]).into_dyn());
+    let two = castiron::DynTensor::from_bytes(castiron::DType::Bool, &[2], [1]).unwrap().typed::<bool>().unwrap();
+    crate::assert_refused(ArrayViewD::try_from(&two), &["0 and 1"]);
+}
+
+#[test]
+#[cfg(all(feature = "float8", feature = "float4"))]
+fn float8_and_float4_types_are_bit_patterns() {
+    use castiron::{float4, float8};
+    assert_eq!(castiron::cast::<float8::F8E4M3>(1e9f32).to_bits(), 0x7e);
+    assert_eq!(castiron::cast::<f32>(float4::F4E2M1::from_bits(0xf)), -6.0);
+    for device in crate::common::devices() {
+        let x = crate::vector(device, &[float8::F8E5M2::from_bits(0x42)]);
+        assert_eq!(x.cast::<float4::E8M0>().unwrap().to_vec().unwrap()[0].to_bits(), 129);
+    }
+}
+
+#[test]
+#[cfg(feature = "dlpack")]
+fn dlpack_round_trips_every_type_without_a_copy() {
+    use crate::common::{devices, patterns_of, random_patterns, tensor_of};
+    use castiron::{DType, Device, dlpack};
+    for device in devices().iter().filter(|device| device.is_cpu() || device.is_cuda()) {
+        for &dtype in DType::ALL {
+            let mut whole = tensor_of(dtype, &random_patterns(&mut fastrand::Rng::with_seed(12), dtype, 16)).to_device(device).unwrap();
+            let view = whole.as_strided([2, 3], [-7, 2], 10).unwrap();
+            let exported = dlpack::export(&view).unwrap();
+            let want = patterns_of(&view.to_host().unwrap()).unwrap();
+            drop(view);
+            if !device.is_cpu() {
+                // SAFETY: it was just exported, and stays ours on an error.
+                crate::assert_refused(unsafe { dlpack::import(exported, &Device::cpu()) }, &["cpu"]);
+            }
+            // SAFETY: it was just exported.
+            let mut imported = unsafe { dlpack::import(exported, device) }.unwrap();
+            assert_eq!((imported.dtype(), patterns_of(&imported.to_host().unwrap()).unwrap()), (dtype, want));
+            crate::assert_refused(imported.view_mut(), &["read-only"]);
+            assert!(whole.view_mut().is_err());
+            drop(imported);
+            assert!(whole.view_mut().is_ok(), "the deleter should have let go");
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The public API, on every device in use.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod accuracy;
+mod expressions;
+mod interop;
+mod programs;
+mod random_programs;
+mod reference;
+mod scalars;
+mod stochastic;
+mod transfers;
+mod types;
+mod views;
+
+use castiron::{Device, Element, Error, Result, Tensor};
+
+/// A tensor of rank 1 on a device.
+fn vector<T: Element>(device: &Device, elements: &[T]) -> Tensor<T> {
+    Tensor::from_vec(elements.to_vec(), [elements.len()]).unwrap().to_device(device).unwrap()
+}
+
+/// Checks that an operation failed with a message that holds each of the words.
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, words: &[&str]) {
+    let message = result.err().expect("it should have failed").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "`{message}` should mention {words:?}");
+}
+
+/// Whether the device does IEEE arithmetic. WGSL does not promise it.
+fn has_exact_arithmetic(device: &Device) -> bool {
+    !device.to_string().starts_with("wgpu")
+}
+
+/// `None`, and a note, if a device other than the CPU and CUDA refuses the work.
+fn unless_unsupported<T>(device: &Device, result: Result<T>) -> Option<T> {
+    match result {
+        Err(error @ Error::Unsupported { .. }) if !device.is_cpu() && !device.is_cuda() => {
+            common::skip(error);
+            None
+        }
+        other => Some(other.unwrap_or_else(|error| panic!("on {device}: {error}"))),
+    }
+}
