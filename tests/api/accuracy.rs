@@ -48,11 +48,11 @@ fn functions<T: Float>() -> [Function<T>; 11] {
 fn check<T: Element + Float>(any_value: fn(u64) -> T, epsilon: f64, smallest: f64, tiny: f64) {
     let mut rng = fastrand::Rng::with_seed(11);
     let specials = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
-    let grid = specials.iter().flat_map(|&x| specials.map(|y| (cast(x), cast(y))));
+    let grid = specials.iter().flat_map(|&x| specials.map(|y| (cast::<T>(x), cast::<T>(y))));
     let random = (0..60_000).map(|index| {
         let spread = [2.0, 12.0, 110.0][index % 3];
         let x = if index % 4 == 0 { any_value(rng.u64(..)) } else { cast((rng.f64() * 2.0 - 1.0) * spread) };
-        (x, cast(if index % 5 == 0 { f64::from(rng.i32(-9..9)) } else { rng.f64() * 40.0 - 20.0 }))
+        (x, cast::<T>(if index % 5 == 0 { f64::from(rng.i32(-9..9)) } else { rng.f64() * 40.0 - 20.0 }))
     });
     let (xs, ys): (Vec<T>, Vec<T>) = grid.chain(random).unzip();
     for device in devices().iter().filter(|device| has_exact_arithmetic(device)) {
@@ -64,7 +64,7 @@ fn check<T: Element + Float>(any_value: fn(u64) -> T, epsilon: f64, smallest: f6
                 let (got, x, y): (f64, f64, f64) = (cast(got), cast(x), cast(y));
                 let exact = (function.exact)(x, y);
                 let is_activation = index >= 7;
-                if got == cast(cast::<T>(exact)) || (got.is_nan() && exact.is_nan()) || (is_activation && (got - exact).abs() < tiny) {
+                if got == cast::<f64>(cast::<T>(exact)) || (got.is_nan() && exact.is_nan()) || (is_activation && (got - exact).abs() < tiny) {
                     continue;
                 }
                 let error = (got - exact).abs() / (exact.abs().log2().floor().exp2() * epsilon).max(smallest);

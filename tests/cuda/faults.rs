@@ -1,0 +1,70 @@
+//! Makes each driver call fail in turn.
+
+use crate::process::{Child, has_simulator, is_child};
+use castiron::cuda::{self, StreamExt};
+use castiron::{Device, I4, Tensor, f16};
+use cudarc::driver::CudaContext;
+use std::error::Error;
+
+/// Every function that the crate calls, itself or through cudarc.
+const CALLS: &str = "cuDriverGetVersion cuInit cuDeviceGetCount cuDevicePrimaryCtxRetain cuDeviceGetAttribute cuCtxGetCurrent \
+    cuCtxSetCurrent cuCtxGetId cuCtxSynchronize cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel \
+    cuMemAllocAsync cuMemFreeAsync cuMemHostAlloc cuMemFreeHost cuMemsetD8Async cuMemcpyHtoDAsync cuMemcpyDtoHAsync \
+    cuMemcpyPeerAsync cuEventCreate cuEventRecord cuEventSynchronize cuEventDestroy cuStreamWaitEvent \
+    cuStreamIsCapturing cuStreamSynchronize";
+
+/// The failed call is the free itself, or cudarc's `alloc` drops its pointer when it cannot create the buffer's events.
+const LEAKING: &[&str] = &["cuMemFreeAsync", "cuMemFreeHost", "cuEventCreate"];
+
+fn work(contexts: &mut Vec<std::sync::Arc<CudaContext>>) -> Result<(), Box<dyn Error>> {
+    let gpus = [Device::cuda(0)?, Device::cuda(1)?];
+    // Kept, so that a leak is not hidden by the end of the context.
+    contexts.extend(gpus.iter().map(|gpu| gpu.cuda_stream().unwrap().context().clone()));
+    let stream = contexts[0].new_stream()?;
+    let host = Tensor::from_vec(vec![1.0f32, 2.0, 3.0], [3])?;
+    let x = host.pinned(&gpus[0])?.to_device(&gpus[0])?;
+    let nibbles = x.to_device(&stream.device())?.cast::<I4>()?;
+    let slice = host.to_device(&stream.device())?.into_cuda_slice()?;
+    let halves = Tensor::from_cuda_slice(stream.cast::<f16>(&slice)?, [3])?.to_device(&gpus[1])?;
+    assert_eq!((nibbles.to_bytes()?, halves.to_vec()?), (vec![0x21, 3], [1.0, 2.0, 3.0].map(f16::from_f32).into()));
+    drop((x, nibbles, slice, halves));
+    gpus.iter().try_for_each(Device::synchronize)?;
+    Ok(contexts.iter().try_for_each(|context| cuda::release(context))?)
+}
+
+fn fail_each_call(times: std::ops::RangeInclusive<usize>) {
+    if is_child() {
+        let mut contexts = Vec::new();
+        if let Err(error) = work(&mut contexts) {
+            println!("reported: {error}");
+        }
+        work(&mut contexts).expect("the next call should work");
+        return contexts.iter().for_each(|context| context.synchronize().unwrap());
+    }
+    if !has_simulator() {
+        return;
+    }
+    let cache = tempfile::tempdir().unwrap();
+    for call in CALLS.split_whitespace() {
+        let mut reports = 0;
+        for nth in times.clone() {
+            let setting = format!("{call}:{nth}");
+            let cache = cache.path().to_str().unwrap();
+            let child = Child::run(&[("CUDASIM_FAIL", &setting), ("CUDASIM_DEVICES", "2"), ("CUDASIM_PTXAS", "0"), ("CASTIRON_CACHE", cache)]);
+            assert!(child.count("alloc") == child.count("free") || LEAKING.contains(&call), "{setting} leaks");
+            reports += child.output.matches("reported: ").count();
+        }
+        assert!(reports > 0, "no failure of {call} was reported");
+    }
+}
+
+#[test]
+fn an_early_failure_of_any_call_is_reported_and_survived() {
+    fail_each_call(1..=3);
+}
+
+#[test]
+#[ignore = "starts over a thousand processes"]
+fn any_failure_of_any_call_is_survived() {
+    fail_each_call(1..=40);
+}
