@@ -7,10 +7,10 @@ pub mod cuda;
 mod dtype;
 mod error;
 #[cfg(feature = "std")]
-mod interop;
-#[cfg(feature = "std")]
 mod expr;
 #[cfg(any(feature = "wgpu", feature = "opencl"))]
+mod interop;
+#[cfg(feature = "std")]
 mod interop;
 #[cfg(feature = "std")]
 mod layout;

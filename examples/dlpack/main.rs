@@ -18,6 +18,7 @@ use std::ptr::NonNull;
 pub unsafe extern "C" fn cast(tensor: NonNull<ManagedTensor>, dtype: *const c_char) -> Option<NonNull<ManagedTensor>> {
     // SAFETY: passed on to the caller.
     let (tensor, dtype) = unsafe { (dlpack::import(tensor, &Device::cpu()), CStr::from_ptr(dtype)) };
-    let result = tensor.and_then(|tensor| dlpack::export(&tensor.cast_to(dtype.to_string_lossy().parse()?, Mode::new())?));
+    let result =
+        tensor.and_then(|tensor| dlpack::export(&tensor.cast_to(dtype.to_string_lossy().parse()?, Mode::new())?));
     result.inspect_err(|error| eprintln!("castiron: {error}")).ok()
 }

@@ -116,7 +116,12 @@ pub fn export<T: Kind>(tensor: &Tensor<T>) -> Result<NonNull<ManagedTensor>> {
         shape: shape.as_ptr(),
         strides: strides.as_ptr(),
     };
-    Ok(NonNull::from(Box::leak(Box::new(Exported { header, _shape_and_strides: shape_and_strides, _owner: raw.clone() }))).cast())
+    Ok(NonNull::from(Box::leak(Box::new(Exported {
+        header,
+        _shape_and_strides: shape_and_strides,
+        _owner: raw.clone(),
+    })))
+    .cast())
 }
 
 /// Takes over a producer's tensor, whose deleter runs when the last view of it is dropped. On an error the caller
@@ -148,10 +153,18 @@ pub unsafe fn import(managed: NonNull<ManagedTensor>, device: &Device) -> Result
         layout = Layout::strided(layout.shape(), layout.strides(), layout.offset() + 1, usize::MAX)?;
     }
     let bytes_for = |elements: usize| elements.checked_mul(bits as usize).map(|bits| bits.div_ceil(8));
-    let (Some(before), Some(bytes), true) = (bytes_for(layout.offset()), bytes_for(layout.span().end), first.addr().is_multiple_of(dtype.size())) else {
+    let (Some(before), Some(bytes), true) =
+        (bytes_for(layout.offset()), bytes_for(layout.span().end), first.addr().is_multiple_of(dtype.size()))
+    else {
         return Err(unsupported(format!("{dtype} at the misaligned address {first:?}, or with a size that overflows")));
     };
-    let buffer = Imported { managed, start: first.wrapping_sub(before), bytes, is_read_only: header.flags & READ_ONLY != 0, device: device.clone() };
+    let buffer = Imported {
+        managed,
+        start: first.wrapping_sub(before),
+        bytes,
+        is_read_only: header.flags & READ_ONLY != 0,
+        device: device.clone(),
+    };
     Ok(Tensor::from_raw(Raw::foreign(Storage::Owned(Arc::new(buffer)), device.clone(), dtype, bits, layout)))
 }
 
@@ -206,7 +219,11 @@ impl Buffer for Imported {
     }
 
     fn claim_for_writing(&self) -> Result<()> {
-        if self.is_read_only { Err(Error::Storage { action: "write to the tensor", reason: "its producer marked it read-only" }) } else { Ok(()) }
+        if self.is_read_only {
+            Err(Error::Storage { action: "write to the tensor", reason: "its producer marked it read-only" })
+        } else {
+            Ok(())
+        }
     }
 }
 

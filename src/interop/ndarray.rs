@@ -9,7 +9,8 @@ use ndarray::{ArrayView, ArrayViewD, ArrayViewMut, Axis, Dimension, IxDyn, RawAr
 
 fn over_array<'a, T: Element>(first: *const T, shape: &[usize], strides: &[isize]) -> Result<Raw<'a>> {
     let layout = Layout::spanning(shape, strides)?;
-    let storage = borrow_host(first.wrapping_sub(layout.offset()).cast_mut().cast(), layout.span().end * size_of::<T>());
+    let storage =
+        borrow_host(first.wrapping_sub(layout.offset()).cast_mut().cast(), layout.span().end * size_of::<T>());
     Ok(Raw::foreign(storage, Device::cpu(), T::DTYPE, 8 * size_of::<T>() as u32, layout))
 }
 
@@ -44,9 +45,15 @@ impl<'t, T: Element> TryFrom<&'t TensorView<'_, T>> for ArrayViewD<'t, T> {
             return Err(refusal("its elements are packed"));
         }
         let layout = &tensor.raw.layout;
-        let steps: Vec<_> = layout.axes().map(|(len, stride)| if len == 1 { 0 } else { stride.unsigned_abs() }).collect();
+        let steps: Vec<_> =
+            layout.axes().map(|(len, stride)| if len == 1 { 0 } else { stride.unsigned_abs() }).collect();
         // SAFETY: from the lowest address, these steps reach exactly the tensor's elements, all within its buffer.
-        let mut array = unsafe { RawArrayView::from_shape_ptr(IxDyn(layout.shape()).strides(IxDyn(&steps)), start.cast::<T>().add(layout.span().start)) };
+        let mut array = unsafe {
+            RawArrayView::from_shape_ptr(
+                IxDyn(layout.shape()).strides(IxDyn(&steps)),
+                start.cast::<T>().add(layout.span().start),
+            )
+        };
         (0..layout.rank()).filter(|&axis| layout.strides()[axis] < 0).for_each(|axis| array.invert_axis(Axis(axis)));
         // SAFETY: nothing writes a shared tensor, and `bool`, the one type with invalid patterns, is checked as bytes first.
         unsafe {

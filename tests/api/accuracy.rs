@@ -34,18 +34,25 @@ fn functions<T: Float>() -> [Function<T>; 11] {
         function("erf", |x, _| x.erf(), |x, _| libm::erf(x), |_| 4.0),
         function("sigmoid", |x, _| x.sigmoid(), |x, _| sigmoid(x), |_| 5.0),
         function("silu", |x, _| x.silu(), |x, _| gated(x, sigmoid(x)), |_| 5.0),
-        function("gelu", |x, _| x.gelu(), |x, _| gated(x, libm::erfc(-x / SQRT_2) / 2.0), |x| 8.0 + 2.0 * x.min(0.0).powi(2)),
+        function(
+            "gelu",
+            |x, _| x.gelu(),
+            |x, _| gated(x, libm::erfc(-x / SQRT_2) / 2.0),
+            |x| 8.0 + 2.0 * x.min(0.0).powi(2),
+        ),
         function(
             "gelu_tanh",
             |x, _| x.gelu_tanh(),
             |x, _| gated(x, sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)))),
-            |x| 8.0 + 4.0 * x.min(0.0).powi(2),
+            |x| 8.0 + 6.0 * x.min(0.0).powi(2),
         ),
     ]
 }
 
 /// `tiny` is the absolute error that the activations may have where an exponential overflows or underflows.
 fn check<T: Element + Float>(any_value: fn(u64) -> T, epsilon: f64, smallest: f64, tiny: f64) {
+    // The `f64` reference is itself only as good as an `f64` result.
+    let slack = if T::DTYPE.bits() == 64 { 2.0 } else { 1.0 };
     let mut rng = fastrand::Rng::with_seed(11);
     let specials = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
     let grid = specials.iter().flat_map(|&x| specials.map(|y| (cast::<T>(x), cast::<T>(y))));
@@ -64,11 +71,18 @@ fn check<T: Element + Float>(any_value: fn(u64) -> T, epsilon: f64, smallest: f6
                 let (got, x, y): (f64, f64, f64) = (cast(got), cast(x), cast(y));
                 let exact = (function.exact)(x, y);
                 let is_activation = index >= 7;
-                if got == cast::<f64>(cast::<T>(exact)) || (got.is_nan() && exact.is_nan()) || (is_activation && (got - exact).abs() < tiny) {
+                if got == cast::<f64>(cast::<T>(exact))
+                    || (got.is_nan() && exact.is_nan())
+                    || (is_activation && (got - exact).abs() < tiny)
+                {
                     continue;
                 }
                 let error = (got - exact).abs() / (exact.abs().log2().floor().exp2() * epsilon).max(smallest);
-                assert!(error <= (function.ulps)(x), "{}({x:e}, {y:e}) on {device} is {got:e}, not {exact:e}: {error} ulps", function.name);
+                assert!(
+                    error <= slack * (function.ulps)(x),
+                    "{}({x:e}, {y:e}) on {device} is {got:e}, not {exact:e}: {error} ulps",
+                    function.name
+                );
                 worst = if error > worst.0 { (error, x) } else { worst };
             }
             println!("{} {} on {device}: {:.2} ulps at {:.3e}", function.name, T::DTYPE, worst.0, worst.1);

@@ -5,18 +5,29 @@ use crate::{assert_refused, has_exact_arithmetic, unless_unsupported, vector};
 use castiron::{Device, Dyn, Element, Expr, F8E4M3, I4, Number, Program, Tensor, bf16, cast, f16};
 
 /// Evaluates many expressions of two operands, eight to a kernel, and compares each with a scalar function.
-fn check<T: Element, R: Element>(device: &Device, values: &[T], rows: &[(fn(Expr<'static, T>, Expr<'static, T>) -> Expr<'static, R>, fn(T, T) -> R)]) {
+fn check<T: Element, R: Element>(
+    device: &Device,
+    values: &[T],
+    rows: &[(fn(Expr<'static, T>, Expr<'static, T>) -> Expr<'static, R>, fn(T, T) -> R)],
+) {
     let (column, row) = (vector(device, values).unsqueeze(1).unwrap(), vector(device, values));
     let shape = [values.len(); 2];
     let inputs = [column, row].map(|operand| operand.broadcast(shape).unwrap().into_dyn());
     for rows in rows.chunks(8) {
-        let program = Program::new(rows.iter().map(|(build, _)| build(Expr::input(0), Expr::input(1)).into_dyn())).unwrap();
-        let Some(outputs) = unless_unsupported(device, program.run(&inputs[..program.input_dtypes().len()])) else { continue };
+        let program =
+            Program::new(rows.iter().map(|(build, _)| build(Expr::input(0), Expr::input(1)).into_dyn())).unwrap();
+        let Some(outputs) = unless_unsupported(device, program.run(&inputs[..program.input_dtypes().len()])) else {
+            continue;
+        };
         for (index, (output, (_, scalar))) in outputs.iter().zip(rows).enumerate() {
             let pairs = values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b)));
             for (got, (a, b)) in output.typed::<R>().unwrap().to_vec().unwrap().into_iter().zip(pairs) {
                 // The debug text tells −0 from 0, and makes all NaNs alike.
-                assert_eq!(format!("{got:?}"), format!("{:?}", scalar(a, b)), "output {index} for {a:?}, {b:?} on {device}:\n{program}");
+                assert_eq!(
+                    format!("{got:?}"),
+                    format!("{:?}", scalar(a, b)),
+                    "output {index} for {a:?}, {b:?} on {device}:\n{program}"
+                );
             }
         }
     }
@@ -51,7 +62,11 @@ fn integers_wrap_and_divide_by_zero() {
     for device in devices() {
         check_integers!(device, i8, u16, i32, u32, i64, u64);
         let nibbles = [-8, -1, 0, 3, 5, 7].map(|value| I4::new(value).unwrap());
-        check::<I4, I4>(device, &nibbles, &[(|a, b| a * b, |a, b| cast(a.get() * b.get())), (|a, b| a << b, |a, b| cast(a.get() << (b.get() & 3)))]);
+        check::<I4, I4>(
+            device,
+            &nibbles,
+            &[(|a, b| a * b, |a, b| cast(a.get() * b.get())), (|a, b| a << b, |a, b| cast(a.get() << (b.get() & 3)))],
+        );
     }
 }
 
@@ -150,9 +165,15 @@ fn evaluates_in_place_and_into_several_outputs() {
 #[test]
 fn only_casts_that_change_nothing_are_dropped() {
     for device in devices() {
-        assert_eq!(vector(device, &[0.5f32]).lazy().cast::<i32>().cast::<bool>().eval().unwrap().to_vec().unwrap(), [false]);
+        assert_eq!(
+            vector(device, &[0.5f32]).lazy().cast::<i32>().cast::<bool>().eval().unwrap().to_vec().unwrap(),
+            [false]
+        );
         // Exact in `f32`, but from there it clamps where the integer would wrap.
-        assert_eq!(vector(device, &[300i16]).lazy().cast::<f32>().cast::<i8>().eval().unwrap().to_vec().unwrap(), [127]);
+        assert_eq!(
+            vector(device, &[300i16]).lazy().cast::<f32>().cast::<i8>().eval().unwrap().to_vec().unwrap(),
+            [127]
+        );
         let infinite = vector(device, &[f16::INFINITY]).lazy().cast_with::<f32>(castiron::Mode::SATURATE).cast::<f64>();
         assert_eq!(infinite.eval().unwrap().to_vec().unwrap(), [f64::from(f32::MAX)]);
     }
@@ -200,7 +221,7 @@ fn long_and_wide_expressions_run() {
     for device in devices() {
         let x = vector(device, &[1u64]);
         assert_eq!((0..60).fold(x.lazy(), |e, _| &e + &e).eval().unwrap().to_vec().unwrap(), [1 << 60]);
-        assert_eq!((0..256).fold(x.lazy(), |e, value| !(!e + value)).eval().unwrap().to_vec().unwrap(), [1u64.wrapping_sub(32640)]);
+        assert_eq!((0..256).fold(x.lazy(), |e, value| !e + value).eval().unwrap().to_vec().unwrap(), [129]);
         let sum = (0..24).map(|value| vector(device, &[value; 3]).lazy()).reduce(|a, b| a + b).unwrap();
         if let Some(sum) = unless_unsupported(device, sum.eval()) {
             assert_eq!(sum.to_vec().unwrap(), [276; 3]);

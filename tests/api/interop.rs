@@ -37,7 +37,9 @@ fn dlpack_round_trips_every_type_without_a_copy() {
     use castiron::{DType, Device, dlpack};
     for device in devices().iter().filter(|device| device.is_cpu() || device.is_cuda()) {
         for &dtype in DType::ALL {
-            let mut whole = tensor_of(dtype, &random_patterns(&mut fastrand::Rng::with_seed(12), dtype, 16)).to_device(device).unwrap();
+            let mut whole = tensor_of(dtype, &random_patterns(&mut fastrand::Rng::with_seed(12), dtype, 16))
+                .to_device(device)
+                .unwrap();
             let view = whole.as_strided([2, 3], [-7, 2], 10).unwrap();
             let exported = dlpack::export(&view).unwrap();
             let want = patterns_of(&view.to_host().unwrap()).unwrap();

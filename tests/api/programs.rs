@@ -19,7 +19,11 @@ fn a_cast_or_clip_keeps_dimensions_and_dense_strides() {
 
 #[test]
 fn dynamic_dimensions_broadcast() {
-    let infer = |a, b| add().infer(&[a, b].map(|dim| TensorSpec::new(DType::F32, [dim]).unwrap())).map(|outputs| outputs[0].dims()[0].to_string());
+    let infer = |a, b| {
+        add()
+            .infer(&[a, b].map(|dim| TensorSpec::new(DType::F32, [dim]).unwrap()))
+            .map(|outputs| outputs[0].dims()[0].to_string())
+    };
     assert_eq!(infer(2..=8, 4..=16).unwrap(), "4..=8");
     assert_eq!(infer(1..=8, 4..=16).unwrap(), "4..=16");
     assert_eq!(infer(1..=1, 5..=5).unwrap(), "5");
@@ -47,7 +51,10 @@ fn inference_and_plans_match_a_run() {
 fn common_subexpressions_are_shared_and_inputs_are_checked() {
     let (a, b) = (Expr::<f32>::input(0), Expr::<f32>::input(1));
     let program = Program::new([(&a * &b + &a * &b).into_dyn()]).unwrap();
-    assert_eq!(program.to_string(), "%0: f32 = input 0\n%1: f32 = input 1\n%2: f32 = mul(%0, %1)\n%3: f32 = add(%2, %2)\nreturn %3");
+    assert_eq!(
+        program.to_string(),
+        "%0: f32 = input 0\n%1: f32 = input 1\n%2: f32 = mul(%0, %1)\n%3: f32 = add(%2, %2)\nreturn %3"
+    );
     assert_refused(Program::new([b.into_dyn()]), &["input 1", "numbered from 0"]);
     assert_refused(Program::new([a.into_dyn(), Expr::<u8>::input(0).into_dyn()]), &["one type"]);
 }
@@ -78,7 +85,10 @@ mod stored {
     fn format_1_opens_and_round_trips() {
         let program: Program = serde_json::from_str(FORMAT_1).unwrap();
         assert_eq!(program, every_kind_of_node());
-        assert_eq!(serde_json::to_value(&program).unwrap(), serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap());
+        assert_eq!(
+            serde_json::to_value(&program).unwrap(),
+            serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap()
+        );
         let outputs = program.run(&[Tensor::from_vec(vec![64.0f32, 1000.0], [2]).unwrap().into_dyn()]).unwrap();
         assert_eq!(outputs[1].to_bytes().unwrap(), [64, 127]);
     }
@@ -110,7 +120,9 @@ mod stored {
     #[test]
     fn stored_device_code_needs_trust() {
         // SAFETY: it only reads its argument.
-        let custom = Program::new([unsafe { Expr::<f32>::custom("x0", [Expr::<f32>::input(0).into_dyn()]) }.into_dyn()]).unwrap();
+        let custom =
+            Program::new([unsafe { Expr::<f32>::custom("x0", [Expr::<f32>::input(0).into_dyn()]) }.into_dyn()])
+                .unwrap();
         let stored: Program = serde_json::from_str(&serde_json::to_string(&custom).unwrap()).unwrap();
         let input = [Tensor::from_vec(vec![1f32], [1]).unwrap().into_dyn()];
         assert_refused(stored.run(&input), &["trust_device_code"]);

@@ -46,7 +46,9 @@ fn random_programs_give_the_same_bits_fused_and_stepwise() {
             let mut last = 0;
             while fused.len() < 11 {
                 let (seed, other) = (rng.u64(..), rng.usize(..fused.len()));
-                match random_step(seed, stepwise[last].lazy(), stepwise[other].lazy()).eval_on(&Device::cpu(), Default::default()) {
+                match random_step(seed, stepwise[last].lazy(), stepwise[other].lazy())
+                    .eval_on(&Device::cpu(), Default::default())
+                {
                     Ok(result) => stepwise.push(result),
                     // The type lacks that operation.
                     Err(Error::Program { .. }) => continue,
@@ -56,7 +58,8 @@ fn random_programs_give_the_same_bits_fused_and_stepwise() {
                 last = fused.len() - 1;
             }
             let Some(got) = unless_unsupported(device, fused[last].eval()) else { continue };
-            let [got, want] = [&got, &stepwise[last]].map(|result| without_nan_payloads(result.dtype(), &patterns_of(result).unwrap()));
+            let [got, want] = [&got, &stepwise[last]]
+                .map(|result| without_nan_payloads(result.dtype(), &patterns_of(result).unwrap()));
             assert_eq!(got, want, "on {device}:\n{:?}", fused[last]);
         }
     }

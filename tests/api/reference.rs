@@ -95,7 +95,13 @@ fn decode(dtype: DType, code: u64) -> Value {
 }
 
 /// The code, up to `largest + 1`, that a finite magnitude rounds to. `away` is the direction, if there is one.
-fn round_magnitude(x: Value, value_of: impl Fn(u64) -> f64, largest: u64, away: Option<bool>, tie_goes_up: impl Fn(u64) -> bool) -> u64 {
+fn round_magnitude(
+    x: Value,
+    value_of: impl Fn(u64) -> f64,
+    largest: u64,
+    away: Option<bool>,
+    tie_goes_up: impl Fn(u64) -> bool,
+) -> u64 {
     let (mut below, mut above) = (0, largest + 1);
     while above - below > 1 {
         let middle = below + (above - below) / 2;
@@ -151,7 +157,13 @@ pub fn cast(from: DType, to: DType, code: u64, round: Round, overflow: Overflow)
     let mut code = match x.high {
         high if high.is_nan() => return (format.nan == Nan::None).then_some(format.largest),
         f64::INFINITY => format.largest + 1,
-        _ => round_magnitude(x, |code| format.magnitude(code), format.largest, away, |below| round == Round::NearestAway || below % 2 == 1),
+        _ => round_magnitude(
+            x,
+            |code| format.magnitude(code),
+            format.largest,
+            away,
+            |below| round == Round::NearestAway || below % 2 == 1,
+        ),
     };
     if code > format.largest && (!format.has_infinity || overflow == Overflow::Saturate) {
         if overflow == Overflow::NonFinite && format.nan != Nan::None {

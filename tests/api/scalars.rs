@@ -54,11 +54,20 @@ fn wide_sources_near_the_targets_values_and_ties() {
     for (from, to) in pairs(|bits| bits > 16) {
         let as_f64 = |code| f64::from_bits(Number::from_bits(to, code).to_bits(DType::F64, Mode::new()));
         for _ in 0..150 {
-            let near = if from.is_integer() { Number::from(rng.i64(..) >> rng.u32(..64)).to_bits(to, Mode::SATURATE) } else { rng.u64(..) };
+            let near = if from.is_integer() {
+                Number::from(rng.i64(..) >> rng.u32(..64)).to_bits(to, Mode::SATURATE)
+            } else {
+                rng.u64(..)
+            };
             let tie = as_f64(near) / 2.0 + as_f64(near.wrapping_add(1)) / 2.0;
             let centres = [Number::from(as_f64(near)), Number::from(tie), Number::from_bits(from, rng.u64(..))];
-            for code in centres.into_iter().flat_map(|centre| [-1, 0, 1].map(|step| centre.to_bits(from, Mode::new()).wrapping_add_signed(step))) {
-                modes().for_each(|(round, overflow)| check(from, to, code & u64::MAX >> (64 - from.bits()), round, overflow));
+            for code in centres
+                .into_iter()
+                .flat_map(|centre| [-1, 0, 1].map(|step| centre.to_bits(from, Mode::new()).wrapping_add_signed(step)))
+            {
+                modes().for_each(|(round, overflow)| {
+                    check(from, to, code & u64::MAX >> (64 - from.bits()), round, overflow)
+                });
             }
         }
     }
@@ -88,10 +97,17 @@ fn a_type_holds_another_exactly_when_every_value_survives() {
     for (from, to) in pairs(|_| true) {
         let survives = |code: u64| {
             let code = Number::from_bits(from, code).to_bits(from, Mode::new());
-            let (before, after) = (Number::from_bits(from, code), Number::from_bits(to, Number::from_bits(from, code).to_bits(to, Mode::new())));
+            let (before, after) = (
+                Number::from_bits(from, code),
+                Number::from_bits(to, Number::from_bits(from, code).to_bits(to, Mode::new())),
+            );
             (before.is_nan() && after.is_nan()) || (before == after && after.to_bits(from, Mode::new()) == code)
         };
-        let all_survive = if from.bits() <= 16 { (0..1 << from.bits()).all(survives) } else { (0..2000).map(|_| rng.u64(..)).all(survives) };
+        let all_survive = if from.bits() <= 16 {
+            (0..1 << from.bits()).all(survives)
+        } else {
+            (0..2000).map(|_| rng.u64(..)).all(survives)
+        };
         assert_eq!(to.holds(from), all_survive, "{to} holds {from}");
     }
 }
@@ -117,11 +133,25 @@ fn text_is_rounded_once() {
     assert_eq!("1.0625000000000000000000001".parse::<F8E4M3>().unwrap().to_bits(), 0x39);
     assert_eq!("3.4999999999999999999999999".parse::<F4E2M1>().unwrap().to_string(), "3");
     let mut rng = fastrand::Rng::with_seed(4);
-    let edges = ["1e999999999999999999999", "-1e-999999999999999999999", "0e99", "-0", ".5", "5.", "+INF", "4.9e-324", "2.4703282292062327e-324"];
+    let edges = [
+        "1e999999999999999999999",
+        "-1e-999999999999999999999",
+        "0e99",
+        "-0",
+        ".5",
+        "5.",
+        "+INF",
+        "4.9e-324",
+        "2.4703282292062327e-324",
+    ];
     let long = format!("0.{}{}", "0".repeat(300), "7".repeat(2000));
     let random = (0..300).map(|_| format!("{}.{}e{}", rng.i64(..), rng.u64(..), rng.i32(-345..300)));
     for text in random.chain(edges.map(String::from)).chain([long]) {
-        assert_eq!(text.parse::<Number>().unwrap().to_bits(DType::F64, Mode::new()), text.parse::<f64>().unwrap().to_bits(), "{text}");
+        assert_eq!(
+            text.parse::<Number>().unwrap().to_bits(DType::F64, Mode::new()),
+            text.parse::<f64>().unwrap().to_bits(),
+            "{text}"
+        );
     }
     for text in ["", "1,5", "0x10", "--1", "é"] {
         assert_refused(text.parse::<Number>(), &[text, "a number"]);

@@ -19,11 +19,23 @@ fn the_result_is_a_neighbour_and_the_same_everywhere() {
         let want: Vec<u64> = patterns.iter().zip(0..).map(noisy).collect();
         for (&bits, rounded) in patterns.iter().zip(&want) {
             // Far past the largest value both neighbours overflow, as they do for nearest.
-            assert!([Round::Down, Round::Up, Round::NearestEven].map(|round| cast(bits, Mode::new().round(round))).contains(rounded));
+            assert!(
+                [Round::Down, Round::Up, Round::NearestEven]
+                    .map(|round| cast(bits, Mode::new().round(round)))
+                    .contains(rounded)
+            );
         }
         for device in supporting().filter(|device| device.is_cpu() || index % 17 == 0) {
-            let got = tensor_of(from, &patterns).to_device(device).unwrap().cast_to(to, Mode::stochastic(seed).offset(offset)).unwrap();
-            assert_eq!(without_nan_payloads(to, &patterns_of(&got).unwrap()), without_nan_payloads(to, &want), "{from} to {to} on {device}");
+            let got = tensor_of(from, &patterns)
+                .to_device(device)
+                .unwrap()
+                .cast_to(to, Mode::stochastic(seed).offset(offset))
+                .unwrap();
+            assert_eq!(
+                without_nan_payloads(to, &patterns_of(&got).unwrap()),
+                without_nan_payloads(to, &want),
+                "{from} to {to} on {device}"
+            );
         }
     }
 }
@@ -34,7 +46,8 @@ fn it_is_unbiased() {
     for device in supporting() {
         // Each with the gap between its neighbours: normal, negative, subnormal, and representable.
         for (value, gap) in [(1.0375f32, 0.125), (-300.0, 32.0), (0.0001, 0.001953125), (1.25, 0.0)] {
-            let rounded = vector(device, &[value]).broadcast([COUNT]).unwrap().cast_with::<F8E4M3>(Mode::stochastic(1)).unwrap();
+            let rounded =
+                vector(device, &[value]).broadcast([COUNT]).unwrap().cast_with::<F8E4M3>(Mode::stochastic(1)).unwrap();
             let mean = rounded.to_vec().unwrap().into_iter().map(f64::from).sum::<f64>() / COUNT as f64;
             let five_sigma = 5.0 * gap / 2.0 / (COUNT as f64).sqrt();
             assert!((mean - f64::from(value)).abs() <= five_sigma, "{value} averages {mean} on {device}");

@@ -23,7 +23,11 @@ fn check(source: &Device, target: &Device, shape: [usize; 3], (from, to): (DType
         let want = view(&host).unwrap().lazy().cast_to(to, Mode::new()).eval_ordered(order).unwrap();
         let got = view(&placed).unwrap().lazy().cast_to(to, Mode::new()).eval_on(target, order).unwrap();
         assert_eq!((got.device(), got.strides()), (target, want.strides()));
-        assert!(got.to_bytes().unwrap() == want.to_bytes().unwrap(), "{:?} to {to} on {target}, {order:?}", view(&placed));
+        assert!(
+            got.to_bytes().unwrap() == want.to_bytes().unwrap(),
+            "{:?} to {to} on {target}, {order:?}",
+            view(&placed)
+        );
     }
 }
 

@@ -91,9 +91,15 @@ fn small_types_compare_by_value_and_ignore_unused_bits() {
 
 #[test]
 fn small_types_have_the_num_traits() {
-    assert_eq!((I4::from_i64(-8), I4::from_i64(8), U4::from_f64(-1.0), U4::from_f64(f64::NAN)), (I4::new(-8), None, None, None));
+    assert_eq!(
+        (I4::from_i64(-8), I4::from_i64(8), U4::from_f64(-1.0), U4::from_f64(f64::NAN)),
+        (I4::new(-8), None, None, None)
+    );
     assert_eq!(<U4 as NumCast>::from(15.9f32), U4::new(15));
     assert_eq!(<F8E8M0 as NumCast>::from((3u64 << 60) - 1).map(cast::<u64>), Some(1 << 61));
-    assert_eq!((F8E4M3::max_value().to_u8(), F8E4M3::max_value().to_i16(), F8E4M3::NAN.to_i64()), (None, Some(448), None));
+    assert_eq!(
+        (F8E4M3::max_value().to_u8(), F8E4M3::max_value().to_i16(), F8E4M3::NAN.to_i64()),
+        (None, Some(448), None)
+    );
     assert_eq!(AsPrimitive::<F6E2M3>::as_(100u8), F6E2M3::MAX);
 }

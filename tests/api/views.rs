@@ -73,8 +73,13 @@ fn upload(array: &ArrayD<u64>, dtype: DType, device: &castiron::Device) -> casti
 }
 
 /// One pair for each width on either side, so that a GPU compiles few kernels.
-const PAIRS: [(DType, DType); 5] =
-    [(DType::I4, DType::I4), (DType::F32, DType::F4E2M1), (DType::U8, DType::F64), (DType::I64, DType::BF16), (DType::F16, DType::I8)];
+const PAIRS: [(DType, DType); 5] = [
+    (DType::I4, DType::I4),
+    (DType::F32, DType::F4E2M1),
+    (DType::U8, DType::F64),
+    (DType::I64, DType::BF16),
+    (DType::F16, DType::I8),
+];
 
 #[test]
 fn random_views_read_as_in_ndarray() {
@@ -84,7 +89,8 @@ fn random_views_read_as_in_ndarray() {
             let mut array = random_array(&mut rng, from);
             let whole = upload(&array, from, device);
             let (view, steps) = random_view(&mut rng, array.view_mut());
-            let mut shape: Vec<_> = view.shape().iter().map(|&len| if len == 1 { rng.usize(1..4) } else { len }).collect();
+            let mut shape: Vec<_> =
+                view.shape().iter().map(|&len| if len == 1 { rng.usize(1..4) } else { len }).collect();
             shape.splice(..0, rng.bool().then_some(2));
             let (view, tensor) = (view.broadcast(&shape[..]).unwrap(), apply!(whole, steps).broadcast(&shape).unwrap());
 
@@ -92,9 +98,14 @@ fn random_views_read_as_in_ndarray() {
             rng.shuffle(&mut axes);
             let order = [Order::Keep, Order::RowMajor, Order::ColumnMajor, Order::Axes(&axes)][rng.usize(..4)];
             let result = tensor.lazy().cast_to(to, Mode::new()).eval_ordered(order).unwrap();
-            let want: Vec<_> = view.iter().map(|&bits| Number::from_bits(from, bits).to_bits(to, Mode::new())).collect();
+            let want: Vec<_> =
+                view.iter().map(|&bits| Number::from_bits(from, bits).to_bits(to, Mode::new())).collect();
             let got = patterns_of(&result).unwrap();
-            assert_eq!(without_nan_payloads(to, &got), without_nan_payloads(to, &want), "{tensor:?} to {to}, {order:?}");
+            assert_eq!(
+                without_nan_payloads(to, &got),
+                without_nan_payloads(to, &want),
+                "{tensor:?} to {to}, {order:?}"
+            );
             assert_eq!(result.contiguous(order).unwrap().strides(), result.strides());
         }
     }
@@ -133,11 +144,17 @@ fn reshape_copies_exactly_when_ndarray_does() {
         }
         let inferred = rng.usize(..=shape.len());
         shape.insert(inferred, left);
-        let (ours, theirs) = [(Order::RowMajor, ndarray::Order::RowMajor), (Order::ColumnMajor, ndarray::Order::ColumnMajor)][rng.usize(..2)];
+        let (ours, theirs) =
+            [(Order::RowMajor, ndarray::Order::RowMajor), (Order::ColumnMajor, ndarray::Order::ColumnMajor)]
+                [rng.usize(..2)];
         let want = view.to_shape((shape.clone(), theirs)).unwrap();
         shape[inferred] = INFER;
         let got = tensor.reshape_with(&shape, ours).unwrap();
-        assert_eq!((got.shape(), patterns_of(&got).unwrap()), (want.shape(), want.iter().copied().collect()), "{tensor:?}");
+        assert_eq!(
+            (got.shape(), patterns_of(&got).unwrap()),
+            (want.shape(), want.iter().copied().collect()),
+            "{tensor:?}"
+        );
         assert!(tensor.reshape_view(&shape, ours).is_ok() || !want.is_view(), "{tensor:?} to {shape:?} needs no copy");
     }
 }
@@ -211,7 +228,8 @@ fn odd_shapes_work() {
 
         // No two of these sixteen axes merge.
         let counted: Vec<u16> = (0..=u16::MAX).collect();
-        let reversed = vector(device, &counted).reshape([2; 16]).unwrap().permute((0..16).rev().collect::<Vec<_>>()).unwrap();
+        let reversed =
+            vector(device, &counted).reshape([2; 16]).unwrap().permute((0..16).rev().collect::<Vec<_>>()).unwrap();
         assert!(reversed.to_vec().unwrap().into_iter().eq(counted.into_iter().map(u16::reverse_bits)));
     }
 }

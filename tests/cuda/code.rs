@@ -8,7 +8,9 @@ use cudarc::driver::{LaunchConfig, PushKernelArg};
 #[test]
 fn a_custom_operation_fuses_and_broadcasts() {
     let Some(stream) = stream() else { return };
-    let upload = |values: Vec<u32>, shape: [usize; 2]| Tensor::from_vec(values, shape).unwrap().to_device(&stream.device()).unwrap();
+    let upload = |values: Vec<u32>, shape: [usize; 2]| {
+        Tensor::from_vec(values, shape).unwrap().to_device(&stream.device()).unwrap()
+    };
     let (a, b) = (upload(vec![0, 7], [2, 1]), upload(vec![1, 255, 8], [1, 3]));
     // SAFETY: it only reads its arguments.
     let distance = unsafe { Expr::<i32>::custom("__popc(x0 ^ x1)", [a.lazy().into_dyn(), b.lazy().into_dyn()]) };

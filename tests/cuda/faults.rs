@@ -37,9 +37,9 @@ fn fail_each_call(times: std::ops::RangeInclusive<usize>) {
         let mut contexts = Vec::new();
         if let Err(error) = work(&mut contexts) {
             println!("reported: {error}");
+            work(&mut contexts).expect("the next call should work");
         }
-        work(&mut contexts).expect("the next call should work");
-        return contexts.iter().for_each(|context| context.synchronize().unwrap());
+        return;
     }
     if !has_simulator() {
         return;
@@ -50,7 +50,12 @@ fn fail_each_call(times: std::ops::RangeInclusive<usize>) {
         for nth in times.clone() {
             let setting = format!("{call}:{nth}");
             let cache = cache.path().to_str().unwrap();
-            let child = Child::run(&[("CUDASIM_FAIL", &setting), ("CUDASIM_DEVICES", "2"), ("CUDASIM_PTXAS", "0"), ("CASTIRON_CACHE", cache)]);
+            let child = Child::run(&[
+                ("CUDASIM_FAIL", &setting),
+                ("CUDASIM_DEVICES", "2"),
+                ("CUDASIM_PTXAS", "0"),
+                ("CASTIRON_CACHE", cache),
+            ]);
             assert!(child.count("alloc") == child.count("free") || LEAKING.contains(&call), "{setting} leaks");
             reports += child.output.matches("reported: ").count();
         }

@@ -28,7 +28,9 @@ fn flat_strided_and_fused_operations_replay_with_new_data() {
         stream.clip_in_place(&mut x, 0.0, 50.0).unwrap();
         stream.cast_into(&x, &mut halves).unwrap();
         let source = stream.view(&halves, [2, 3]).unwrap().transpose(0, 1).unwrap();
-        (source.lazy().cast::<i32>() + &bias).eval_into(&mut stream.view_mut(&mut transposed, [3, 2]).unwrap()).unwrap();
+        (source.lazy().cast::<i32>() + &bias)
+            .eval_into(&mut stream.view_mut(&mut transposed, [3, 2]).unwrap())
+            .unwrap();
         assert_refused(stream.view(&x, [6]).unwrap().to_vec(), &["capturing"]);
     });
     for (input, want) in [([-1.0, 1.0, 2.0, 3.0, 4.0, 99.0], [100, 103, 101, 104, 102, 150]), ([7.0; 6], [107; 6])] {
@@ -61,7 +63,8 @@ fn a_replayed_stochastic_cast_draws_new_noise() {
 fn what_is_prepared_never_compiles_again() {
     let Some(stream) = is_isolated().then(stream).flatten() else { return };
     let device = stream.device();
-    let affine = |gain: f32| Program::new([(Expr::<f32>::input(0) * gain + Expr::input(1)).cast::<f16>().into_dyn()]).unwrap();
+    let affine =
+        |gain: f32| Program::new([(Expr::<f32>::input(0) * gain + Expr::input(1)).cast::<f16>().into_dyn()]).unwrap();
     let matrix = |dtype| TensorSpec::new(dtype, [1..=300, 1..=70]).unwrap();
     let inputs = [matrix(DType::F32), TensorSpec::new(DType::F32, [1..=70]).unwrap()];
     affine(1.0).prepare(&device, &inputs, None).unwrap();
@@ -71,17 +74,27 @@ fn what_is_prepared_never_compiles_again() {
     cuda::forbid_compiling(stream.context(), true).unwrap();
 
     let mut ones = stream.clone_htod(&vec![1.0f32; 30_000]).unwrap();
-    let (mut bytes, mut halves) = (stream.alloc_zeros::<i8>(30_000).unwrap(), stream.alloc_zeros::<f16>(30_000).unwrap());
-    for (rows, columns, start) in [(1, 1, 0), (1, 64, 1), (300, 1, 0), (2, 3, 0), (256, 64, 0), (256, 64, 3), (299, 70, 0), (3, 69, 2)] {
+    let (mut bytes, mut halves) =
+        (stream.alloc_zeros::<i8>(30_000).unwrap(), stream.alloc_zeros::<f16>(30_000).unwrap());
+    for (rows, columns, start) in
+        [(1, 1, 0), (1, 64, 1), (300, 1, 0), (2, 3, 0), (256, 64, 0), (256, 64, 3), (299, 70, 0), (3, 69, 2)]
+    {
         let (len, gain) = (rows * columns, rows as f32);
         stream.cast_into(&ones.slice(start..start + len), &mut bytes.slice_mut(..len)).unwrap();
         stream.clip_in_place(&mut ones.slice_mut(start..start + len), 0.0, gain).unwrap();
         let whole = stream.view(&ones, [30_000]).unwrap().into_dyn();
         for bias in [1, columns] {
-            let operands = [whole.slice(0, start..start + len).unwrap().reshape([rows, columns]).unwrap(), whole.slice(0, ..bias).unwrap()];
+            let operands = [
+                whole.slice(0, start..start + len).unwrap().reshape([rows, columns]).unwrap(),
+                whole.slice(0, ..bias).unwrap(),
+            ];
             let result = affine(gain).run(&operands).unwrap()[0].typed::<f16>().unwrap();
             assert_eq!(result.to_vec().unwrap(), vec![f16::from_f32(gain + 1.0); len]);
-            let target = stream.view_mut(&mut halves, [30_000]).unwrap().as_strided([rows, columns], [1, rows as isize], 0).unwrap();
+            let target = stream
+                .view_mut(&mut halves, [30_000])
+                .unwrap()
+                .as_strided([rows, columns], [1, rows as isize], 0)
+                .unwrap();
             affine(gain).run_into(&operands, &mut [target.into_dyn()]).unwrap();
         }
     }

@@ -29,11 +29,15 @@ impl Child {
     pub fn run(variables: &[(&str, &str)]) -> Self {
         let (test, log) = (std::thread::current().name().unwrap().to_owned(), tempfile::NamedTempFile::new().unwrap());
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", &test, "--nocapture", "--include-ignored"]).env(ROLE, "1").env("CUDASIM_LOG", log.path());
+        command
+            .args(["--exact", &test, "--nocapture", "--include-ignored"])
+            .env(ROLE, "1")
+            .env("CUDASIM_LOG", log.path());
         let result = command.envs(variables.iter().copied()).output().unwrap();
         let output = String::from_utf8_lossy(&[result.stdout, result.stderr].concat()).into_owned();
         assert!(result.status.success() && output.contains("1 passed"), "with {variables:?}:\n{output}");
-        let events = std::fs::read_to_string(log).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let events =
+            std::fs::read_to_string(log).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         Self { output, events }
     }
 

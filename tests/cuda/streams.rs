@@ -45,7 +45,9 @@ fn modes_clips_and_in_place_forms() {
     assert!(stream.clone_dtoh(&low).unwrap().into_iter().eq(values.iter().map(|value| value.min(2.5))));
     stream.clip_in_place(&mut x, -9.5, 9.5).unwrap();
     let whole = stream.cast_in_place::<i32>(&mut x, Mode::new()).unwrap();
-    assert!(stream.clone_dtoh(&whole).unwrap().into_iter().eq(values.iter().map(|value| value.clamp(-9.5, 9.5) as i32)));
+    assert!(
+        stream.clone_dtoh(&whole).unwrap().into_iter().eq(values.iter().map(|value| value.clamp(-9.5, 9.5) as i32))
+    );
 }
 
 #[test]
@@ -111,7 +113,10 @@ fn pinned_memory_cannot_change_under_a_transfer() {
     view.update(|old| old + 1).unwrap();
     let after = pinned.to_device(&device).unwrap();
     drop(pinned);
-    assert_eq!([before, during, after].map(|copy| copy.to_vec().unwrap()), [vec![1; 997], vec![2; 1000], vec![3; 1000]]);
+    assert_eq!(
+        [before, during, after].map(|copy| copy.to_vec().unwrap()),
+        [vec![1; 997], vec![2; 1000], vec![3; 1000]]
+    );
     assert_refused(Tensor::from_vec(vec![0u8], [1]).unwrap().pinned(&Device::cpu()), &["cpu", "pinned"]);
 }
 
@@ -145,11 +150,14 @@ fn the_fewer_bytes_cross_the_bus_and_a_same_type_cast_launches_nothing() {
         let wide = bytes.lazy().cast::<f32>().eval_on(&gpu, Order::Keep).unwrap().cast::<f32>().unwrap();
         let narrowed = wide.lazy().cast::<u8>().eval_on(&cpu, Order::Keep).unwrap();
         let sent = narrowed.cast::<f64>().unwrap().lazy().cast::<i16>().eval_on(&gpu, Order::Keep).unwrap();
-        return assert!(sent.lazy().cast::<i64>().eval_on(&cpu, Order::Keep).unwrap().to_vec().unwrap() == vec![3; LEN]);
+        return assert!(
+            sent.lazy().cast::<i64>().eval_on(&cpu, Order::Keep).unwrap().to_vec().unwrap() == vec![3; LEN]
+        );
     }
     if has_simulator() {
         let child = Child::run(&[]);
-        let copies = child.events.iter().filter(|event| event["event"] == "copy").map(|event| event["bytes"].as_u64().unwrap());
+        let copies =
+            child.events.iter().filter(|event| event["event"] == "copy").map(|event| event["bytes"].as_u64().unwrap());
         assert_eq!(copies.collect::<Vec<_>>(), [3 << 20, 3 << 20, 4 << 20, 2 << 20, 4 << 20, 2 << 20]);
         assert_eq!(child.count("launch"), 2);
     }
@@ -162,7 +170,8 @@ fn few_elements_may_span_more_than_four_gibibytes() {
     // SAFETY: only elements that have been written are read.
     let mut buffer = unsafe { stream.alloc::<u8>(2 * STEP + 2) }.unwrap();
     let values = Tensor::from_vec(vec![1u8, 2, 3, 4, 5, 6], [3, 2]).unwrap().to_device(&stream.device()).unwrap();
-    let mut sparse = stream.view_mut(&mut buffer, [2 * STEP + 2]).unwrap().as_strided([3, 2], [STEP as isize, 1], 0).unwrap();
+    let mut sparse =
+        stream.view_mut(&mut buffer, [2 * STEP + 2]).unwrap().as_strided([3, 2], [STEP as isize, 1], 0).unwrap();
     values.lazy().eval_into(&mut sparse).unwrap();
     assert_eq!(sparse.view().flip(0).unwrap().transpose(0, 1).unwrap().to_vec().unwrap(), [5, 3, 1, 6, 4, 2]);
     assert_eq!(stream.clone_dtoh(&buffer.slice(2 * STEP..)).unwrap(), [5, 6]);

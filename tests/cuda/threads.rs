@@ -31,7 +31,9 @@ fn ten_thousand_operations_on_eight_threads_leave_nothing_behind() {
     let streams = [(); 8].map(|()| stream().unwrap());
     let run = |rounds: u8| {
         std::thread::scope(|scope| {
-            let threads = streams.each_ref().map(|stream| scope.spawn(move || (0..rounds).for_each(|value| mixed_work(stream, value))));
+            let threads = streams
+                .each_ref()
+                .map(|stream| scope.spawn(move || (0..rounds).for_each(|value| mixed_work(stream, value))));
             threads.into_iter().for_each(|thread| thread.join().unwrap());
         });
         live_bytes()
