@@ -6,7 +6,7 @@
 
 namespace castiron::loops {
 
-// Eight lanes take consecutive chunks of a line, and the next eight those of the next line. See `Stage::padding`.
+// Eight lanes take consecutive chunks of a line, and the next eight those of the next line. See `Stage::padding_before`.
 enum : u32 { lanes_per_line = 8 };
 
 struct Spot {
@@ -66,12 +66,15 @@ struct Stage {
     Tile tile;
     Slot* slots;
 
-    // If wide: the columns of each lane are followed by enough padding to make an odd number of 16-byte units, so that
-    // eight lanes on one line use different banks, and neighbouring lines use the banks between them.
-    CASTIRON_DEVICE u32 padding() const { return n * tile.height() % (2 * run) ? 0 : run; }
+    // If wide, 16 bytes of padding follow whenever a lane's columns end at a multiple of 128 bytes. Eight lanes on one
+    // line then use different banks, the next lines use the banks between them, and no eight runs straddle a gap.
+    CASTIRON_DEVICE u32 padding_before(u32 column) const {
+        const int log2_period = max(__ffs(n) - 1, __ffs(128 / sizeof(Slot)) - __ffs(tile.height()));
+        return (column >> log2_period) * run;
+    }
 
     CASTIRON_DEVICE Slot* slot(Spot spot) const {
-        return slots + spot.line + (is_wide ? spot.column * tile.height() + spot.column / n * padding() : spot.column * tile.pitch());
+        return slots + spot.line + (is_wide ? spot.column * tile.height() + padding_before(spot.column) : spot.column * tile.pitch());
     }
 
     CASTIRON_DEVICE u32 bytes() const { return (u32(slot({tile.width(), 0}) - slots) * u32(sizeof(Slot)) + 15) / 16 * 16; }

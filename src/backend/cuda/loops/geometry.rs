@@ -260,8 +260,8 @@ impl Geometry<'_> {
     fn shared_bytes(&self, variant: &Variant, TileShape { width, height, pitch, .. }: TileShape) -> u32 {
         let stage = |k: usize| {
             let (size, n) = (self.job.plan.tracks[k].bits.div_ceil(8), variant.elements);
-            let padding = if divides(32, (n * height * size).into()) { 16 } else { 0 };
-            let bytes = if n == 1 { width * pitch * size.max(4) } else { width * height * size + width / n * padding };
+            let period = n.max((128 / size) >> height.trailing_zeros());
+            let bytes = if n == 1 { width * pitch * size.max(4) } else { width * height * size + width / period * 16 };
             bytes.next_multiple_of(16)
         };
         self.tracks(variant, Access::Staged).map(stage).sum()

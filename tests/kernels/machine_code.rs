@@ -1,0 +1,211 @@
+//! What NVRTC and ptxas make of the flat loop. It needs no GPU.
+
+use crate::common::skip;
+use crate::sources::{compile, has_own_nvrtc};
+use crate::{cast_program, tools_are_required};
+use castiron::{DType, DType::*, Mode};
+use std::process::Command;
+
+/// An H100 issues about 10 in the time that it moves a byte.
+const MOST_INSTRUCTIONS_PER_BYTE: f64 = 5.0;
+
+struct Kernel {
+    pair: (DType, DType),
+    arch: u32,
+    threads: usize,
+    unroll: usize,
+    elements: usize,
+    registers: usize,
+    /// The instructions of a block that does whole chunks.
+    body: Vec<String>,
+}
+
+fn has_tools() -> bool {
+    let missing = ["ptxas", "cuobjdump", "nvdisasm"]
+        .into_iter()
+        .find(|tool| Command::new(tool).arg("--version").output().is_err());
+    let Some(tool) = missing else { return has_own_nvrtc() };
+    assert!(!tools_are_required(), "{tool} is not on PATH");
+    skip(format!("{tool} is not on PATH"));
+    false
+}
+
+fn output_of(command: &mut Command) -> String {
+    let run = command.output().unwrap();
+    let text = String::from_utf8([run.stdout, run.stderr].concat()).unwrap();
+    assert!(run.status.success(), "{text}");
+    text
+}
+
+fn number_before(text: &str, words: &str) -> usize {
+    let (before, _) = text.rsplit_once(words).unwrap_or_else(|| panic!("no `{words}` in {text}"));
+    before.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+/// The first branch after any table is filled parts the edges from the body. Either may come first.
+fn without_edges(all: &[String], unroll: usize) -> Vec<String> {
+    let after_table = all.iter().position(|line| line.starts_with("BAR.")).unwrap_or(0);
+    let fork = (after_table..all.len()).find(|&at| all[at].contains("BRA")).unwrap();
+    let target = usize::from_str_radix(all[fork].rsplit_once("0x").unwrap().1, 16).unwrap() / 16;
+    let is_body = |arm: &&[String]| arm.iter().filter(|line| line.contains("LDG.")).count() == unroll;
+    let body =
+        [&all[fork + 1..target], &all[target..]].into_iter().find(is_body).expect("no arm has a load for each chunk");
+    [&all[..=fork], &body[..=body.iter().rposition(|line| line.contains("STG.")).unwrap()]].concat()
+}
+
+impl Kernel {
+    /// Fails on a spill or any other use of the stack.
+    fn build(pair: (DType, DType), arch: u32) -> Self {
+        let source = cast_program(pair.0, pair.1, Mode::new()).cuda_source(arch).unwrap();
+        let shape = source.lines().find(|line| line.starts_with("// Flat loop:")).unwrap();
+        let [threads, unroll, elements] = [" threads", " chunks", " elements"].map(|words| number_before(shape, words));
+
+        let folder = tempfile::tempdir().unwrap();
+        let [ptx, cubin] = ["kernel.ptx", "kernel.cubin"].map(|name| folder.path().join(name));
+        let target = format!("{arch}{}", if arch >= 100 { "a" } else { "" });
+        std::fs::write(
+            &ptx,
+            compile(&source, &[&format!("-arch=compute_{target}"), "--fmad=false", "-default-device"]).to_src(),
+        )
+        .unwrap();
+        let report =
+            output_of(Command::new("ptxas").args(["-v", &format!("-arch=sm_{target}"), "-o"]).args([&cubin, &ptx]));
+        let stack = [" bytes stack frame", " bytes spill stores"].map(|words| number_before(&report, words));
+        assert_eq!(stack, [0, 0], "{pair:?} on sm_{arch}: {report}");
+
+        let listing = output_of(Command::new("cuobjdump").arg("-sass").arg(&cubin));
+        let instruction = |line: &str| Some(line.split_once("*/")?.1.split_once(';')?.0.trim().to_owned());
+        let body = without_edges(&Vec::from_iter(listing.lines().filter_map(instruction)), unroll);
+        Self { pair, arch, threads, unroll, elements, registers: number_before(&report, " registers"), body }
+    }
+
+    fn instructions_per_byte(&self) -> f64 {
+        let bytes = [self.pair.0, self.pair.1].map(|dtype| dtype.bytes_for(self.unroll * self.elements).unwrap());
+        self.body.len() as f64 / (bytes[0] + bytes[1]) as f64
+    }
+
+    /// What a multiprocessor has asked for when its threads first need a loaded value.
+    fn bytes_in_flight(&self) -> usize {
+        let registers_in = |line: &str| -> Vec<usize> {
+            let words = line.split(|letter: char| !letter.is_ascii_alphanumeric());
+            words.filter_map(|word| word.strip_prefix('R')?.parse().ok()).collect()
+        };
+        let chunk_bytes = self.pair.0.bytes_for(self.elements).unwrap();
+        let (mut pending, mut loads) = (Vec::new(), 0);
+        for line in &self.body {
+            let registers = registers_in(line);
+            if registers.iter().any(|register| pending.contains(register)) {
+                break;
+            }
+            if line.contains("LDG.") {
+                pending.extend(registers[0]..registers[0] + chunk_bytes.div_ceil(4));
+                loads += 1;
+            }
+        }
+        let most_threads = match self.arch {
+            75 => 1024,
+            89 | 120 => 1536,
+            _ => 2048,
+        };
+        let resident = most_threads.min((64 << 10) / self.registers.next_multiple_of(8)) / self.threads * self.threads;
+        resident * loads * chunk_bytes
+    }
+
+    fn check_common(&self) {
+        let Self { pair, arch, registers, .. } = self;
+        let (in_flight, cost) = (self.bytes_in_flight(), self.instructions_per_byte());
+        println!("{pair:?} on sm_{arch}: {registers} registers, {} KiB in flight, {cost:.2} per byte", in_flight >> 10);
+        assert!(
+            in_flight >= 48 << 10,
+            "{pair:?} on sm_{arch} has {in_flight} bytes in flight:\n{}",
+            self.body.join("\n")
+        );
+        assert!(*arch != 90 || cost <= MOST_INSTRUCTIONS_PER_BYTE, "{pair:?} takes {cost} instructions a byte");
+    }
+}
+
+fn common_pairs() -> impl Iterator<Item = (DType, DType)> {
+    let floats = [F32, F16, BF16, F8E4M3, F8E5M2];
+    let among_floats = floats.into_iter().flat_map(move |from| floats.map(|to| (from, to)));
+    among_floats.filter(|(from, to)| from != to).chain([(U8, F32), (F32, U8), (I8, F32), (F32, I8)])
+}
+
+/// The hardware's conversion on sm_90, and how many elements it takes.
+fn direct_instruction(pair: (DType, DType)) -> Option<(&'static str, usize)> {
+    Some(match pair {
+        (F32, F16) => ("F2FP.F16.F32.PACK_AB", 2),
+        (F32, BF16) => ("F2FP.BF16.F32.PACK_AB", 2),
+        (F32, F8E4M3) => ("F2FP.SATFINITE.E4M3.F32", 2),
+        (F32, F8E5M2) => ("F2FP.SATFINITE.E5M2.F32", 2),
+        (F16, F8E4M3) => ("F2FP.SATFINITE.E4M3.F16", 2),
+        (F16, F8E5M2) => ("F2FP.SATFINITE.E5M2.F16", 2),
+        (F8E4M3, F16) => ("F2FP.F16.E4M3.UNPACK_B", 2),
+        (F16, F32) => ("HADD2.F32", 1),
+        (U8 | I8, F32) => ("I2F", 1),
+        (F32, U8 | I8) => ("F2I", 2),
+        _ => return None,
+    })
+}
+
+#[test]
+fn common_pairs_convert_in_hardware_and_keep_loads_in_flight() {
+    if !has_tools() {
+        return;
+    }
+    for pair in common_pairs() {
+        let kernel = Kernel::build(pair, 90);
+        kernel.check_common();
+        if let Some((name, elements_each)) = direct_instruction(pair) {
+            let found = kernel.body.iter().filter(|line| line.contains(name)).count();
+            assert!(found * elements_each >= kernel.unroll * kernel.elements, "{pair:?}:\n{}", kernel.body.join("\n"));
+        }
+    }
+}
+
+#[test]
+fn other_architectures_keep_loads_in_flight() {
+    if has_tools() {
+        let sample =
+            [(75, (F8E4M3, F32)), (80, (F32, F8E4M3)), (89, (BF16, F16)), (100, (F32, BF16)), (120, (U8, F32))];
+        sample.into_iter().for_each(|(arch, pair)| Kernel::build(pair, arch).check_common());
+    }
+}
+
+#[test]
+#[ignore = "compiles 120 kernels"]
+fn every_common_pair_keeps_loads_in_flight_on_every_architecture() {
+    if has_tools() {
+        for arch in [75, 80, 89, 100, 120] {
+            common_pairs().for_each(|pair| Kernel::build(pair, arch).check_common());
+        }
+    }
+}
+
+fn check_costs(pairs: impl Iterator<Item = (DType, DType)>) {
+    let mut costs: Vec<_> = pairs.map(|pair| (pair, Kernel::build(pair, 90).instructions_per_byte())).collect();
+    costs.sort_by(|a, b| b.1.total_cmp(&a.1));
+    println!(
+        "instructions per byte: median {:.2}, highest {:.2?}",
+        costs[costs.len() / 2].1,
+        &costs[..costs.len().min(12)]
+    );
+    costs.retain(|&(_, cost)| cost > MOST_INSTRUCTIONS_PER_BYTE);
+    assert!(costs.is_empty(), "{costs:.2?}");
+}
+
+#[test]
+fn the_costliest_pairs_stay_within_the_instruction_budget() {
+    if has_tools() {
+        check_costs(
+            [(F16, F4E2M1), (F8E4M3Fnuz, I4), (F6E3M2, F8E8M0), (I4, U4), (F64, F8E5M2Fnuz), (U64, BF16)].into_iter(),
+        );
+    }
+}
+
+#[test]
+#[ignore = "compiles 529 kernels"]
+fn every_pair_stays_within_the_instruction_budget() {
+    if has_tools() {
+        check_costs(DType::ALL.iter().flat_map(|&from| DType::ALL.iter().map(move |&to| (from, to))));
+    }
+}

@@ -1,0 +1,53 @@
+//! The CUDA loops: their results against the CPU's, their memory traffic, and their machine code.
+
+#[cfg(feature = "nvcc")]
+mod ahead_of_time;
+#[path = "../common/mod.rs"]
+mod common;
+mod large;
+mod layouts;
+mod machine_code;
+mod operands;
+mod sources;
+mod traffic;
+
+use castiron::{DType, Device, Expr, Mode, Program};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+/// A test that counts launches or forbids compiling needs the GPU to itself.
+static TURNS: RwLock<()> = RwLock::new(());
+
+fn shared_gpu() -> Option<(&'static Device, RwLockReadGuard<'static, ()>)> {
+    Some((common::device("cuda")?, TURNS.read().unwrap_or_else(PoisonError::into_inner)))
+}
+
+fn own_gpu() -> Option<(&'static Device, RwLockWriteGuard<'static, ()>)> {
+    Some((common::device("cuda")?, TURNS.write().unwrap_or_else(PoisonError::into_inner)))
+}
+
+/// Whether the run was told to use CUDA with a compiler, so that a missing tool is a failure.
+fn tools_are_required() -> bool {
+    std::env::var("CASTIRON_DEVICES").is_ok_and(|names| names.contains("cuda"))
+        && !std::env::var("CASTIRON_NVRTC").is_ok_and(|setting| setting == "off")
+}
+
+/// Says that the test is skipped if there is none.
+fn has_nvrtc() -> bool {
+    let Err(error) = castiron::cuda::compiler() else { return true };
+    assert!(!tools_are_required(), "{error}");
+    common::skip(error);
+    false
+}
+
+fn cast_program(from: DType, to: DType, mode: Mode) -> Program {
+    Program::new([Expr::input_of(from, 0).cast_to(to, mode)]).unwrap()
+}
+
+/// Runs one test of this binary in a process of its own, for settings that are read only once.
+fn run_alone(test: &str, settings: &[(&str, &str)]) {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args([test, "--exact", "--include-ignored"]).env_remove("CUDASIM_LOG").envs(settings.iter().copied());
+    let run = command.output().unwrap();
+    let output = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
+    assert!(run.status.success() && output.contains("1 passed"), "{test} with {settings:?}:\n{output}");
+}
