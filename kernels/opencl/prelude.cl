@@ -18,8 +18,9 @@ typedef uint Shared;
 #define Pack_4(a, b, c, d) ((uint4)(a, b, c, d))
 #define join(low, high) ((ulong)(low) | (ulong)(high) << 32)
 
+// For integers of any width. `?:` would leave branches in the code.
 #undef select
-#define select(if_false, if_true, condition) ((condition) ? (if_true) : (if_false))
+#define select(if_false, if_true, condition) ((if_false) ^ (((if_false) ^ (if_true)) & -(int)(condition)))
 #define countLeadingZeros clz
 #define workgroupBarrier() barrier(CLK_LOCAL_MEM_FENCE)
 // A thread stores a word only if it owns all of it, and uses only its own bits of one that it loads.

@@ -25,8 +25,9 @@ struct Float_N {
     depth: u32,
 }
 
-// What these values become in the target.
+// The target's sign bit, and what these values become in it.
 struct Specials_N {
+    sign_bit: Word_N,
     not_a_number: Word_N,
     overflow: Word_N,
     negative_zero: Word_N,
@@ -85,15 +86,30 @@ fn encode_int_N(x: Exact_N, mask: Word_N, most: Word_N, least: Word_N, rounding:
     return select(negate_if_N(select(rounded, limit, overflows), x.negative) & mask, word_N(0u), x.is_nan);
 }
 
-fn encode_float_N(x: Exact_N, sign_bit: Word_N, form: Float_N, specials: Specials_N, rounding: Rounding_N) -> Word_N {
-    let binade: i32 = max(floor_log2_N(x) - i32(form.mantissa_bits) + i32(form.depth), 0);
-    let steps: Word_N = in_units_N(x, binade - i32(form.depth), rounding);
-    let base: Word_N = select(shl_N(word_N(u32(binade)), form.mantissa_bits), word_N(0u), is_zero_N(x.significand));
-    let rounded: Word_N = add_N(base, steps);
+// `rounded` is the code that the magnitude would have if the exponent had no upper limit.
+fn finish_float_N(x: Exact_N, rounded: Word_N, form: Float_N, specials: Specials_N, rounding: Rounding_N) -> Word_N {
     let beyond: Word_N = select(specials.overflow, form.largest, stops_short_N(x, rounding));
     let code: Word_N = select(rounded, beyond, x.is_infinite | less_N(form.largest, rounded));
-    let negated: Word_N = select(code | sign_bit, specials.negative_zero, is_zero_N(code));
+    let negated: Word_N = select(code | specials.sign_bit, specials.negative_zero, is_zero_N(code));
     return select(select(code, negated, x.negative), specials.not_a_number, x.is_nan);
+}
+
+fn encode_float_N(x: Exact_N, form: Float_N, specials: Specials_N, rounding: Rounding_N) -> Word_N {
+    let binade: i32 = max(floor_log2_N(x) - i32(form.mantissa_bits) + i32(form.depth), 0);
+    let base: Word_N = select(shl_N(word_N(u32(binade)), form.mantissa_bits), word_N(0u), is_zero_N(x.significand));
+    let steps: Word_N = in_units_N(x, binade - i32(form.depth), rounding);
+    return finish_float_N(x, add_N(base, steps), form, specials, rounding);
+}
+
+// Between floats with one bias, such as `f32` and `bf16`, this pair takes a third of the work: it treats the code as a
+// fixed-point number whose whole part is the exponent field.
+fn decode_code_N(x: Word_N, kind: Kind_N, form: Float_N) -> Exact_N {
+    let value: Exact_N = decode_float_N(x, kind, form);
+    return Exact_N(value.is_nan, value.is_infinite, value.negative, x & ~kind.sign_bit, -i32(form.mantissa_bits));
+}
+
+fn encode_code_N(x: Exact_N, form: Float_N, specials: Specials_N, rounding: Rounding_N) -> Word_N {
+    return finish_float_N(x, in_units_N(x, -i32(form.mantissa_bits), rounding), form, specials, rounding);
 }
 
 fn encode_scale_N(value: Exact_N, overflow: u32, rounding: Rounding_N) -> Word_N {

@@ -17,8 +17,17 @@ fn check_every_mode(device: &Device, from: DType, to: DType) {
 #[test]
 fn each_decoder_and_encoder_is_exact_in_every_mode() {
     use DType::*;
-    let pairs =
-        [(F64, F16), (F64, I64), (U64, F64), (I32, BF16), (F16, F8E4M3Fnuz), (BF16, F8E8M0), (F8E8M0, I4), (F16, Bool)];
+    let pairs = [
+        (F64, F16),
+        (F64, I64),
+        (U64, F64),
+        (I32, BF16),
+        (F16, F8E4M3Fnuz),
+        (BF16, F8E8M0),
+        (F8E8M0, I4),
+        (F16, Bool),
+        (F32, BF16),
+    ];
     for device in devices() {
         pairs.into_iter().for_each(|(from, to)| check_every_mode(device, from, to));
     }

@@ -12,8 +12,8 @@ use opencl3::command_queue::{self, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, Comma
 use opencl3::device::{self, Device};
 use opencl3::error_codes::{self, ClError};
 use opencl3::memory::{self, Buffer, ClMem};
-use opencl3::{context::Context, event::Event, kernel::Kernel, program::Program, types::CL_BLOCKING};
-use std::{fmt, ops::Range, ptr, sync::Mutex};
+use opencl3::{context::Context, kernel::Kernel, program::Program, types::CL_BLOCKING};
+use std::{fmt, mem::ManuallyDrop, ops::Range, ptr, sync::Mutex};
 
 pub(crate) struct OpenCl {
     pub queue: CommandQueue,
@@ -94,6 +94,11 @@ impl Floats {
 
 fn failure(name: &str, call: &'static str, error: ClError) -> Error {
     Error::Driver { device: name.into(), call, message: error.to_string() }
+}
+
+/// A second handle that releases nothing, for the calls that want `&mut` although they change only device memory.
+fn alias(buffer: &Buffer<u8>) -> ManuallyDrop<Buffer<u8>> {
+    ManuallyDrop::new(Buffer::new(buffer.get()))
 }
 
 impl OpenCl {
@@ -209,13 +214,16 @@ impl Driver for OpenCl {
         buffer.map_err(self.error("clCreateBuffer", bytes))
     }
 
+    fn clear_word(&self, buffer: &Buffer<u8>, offset: usize) -> Result<()> {
+        // SAFETY: the driver copies the pattern and checks the range.
+        let event = unsafe { self.queue.enqueue_fill_buffer(&mut alias(buffer), &[0], offset, 4, &[]) };
+        event.map(drop).map_err(self.error("clEnqueueFillBuffer", offset + 4))
+    }
+
     fn write(&self, to: &Buffer<u8>, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (queue, len, source) = (self.queue.get(), bytes.len(), bytes.as_ptr().cast());
         // SAFETY: the call blocks while it reads `bytes`, and the driver checks the range.
-        let event = unsafe {
-            command_queue::enqueue_write_buffer(queue, to.get(), CL_BLOCKING, offset, len, source, 0, ptr::null())
-        };
-        event.map(|event| drop(Event::new(event))).map_err(|code| self.error("clEnqueueWriteBuffer", len)(code.into()))
+        let event = unsafe { self.queue.enqueue_write_buffer(&mut alias(to), CL_BLOCKING, offset, bytes, &[]) };
+        event.map(drop).map_err(self.error("clEnqueueWriteBuffer", offset + bytes.len()))
     }
 
     fn read(&self, from: &Buffer<u8>, range: Range<usize>, see: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {

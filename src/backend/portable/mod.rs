@@ -57,7 +57,10 @@ pub(crate) trait Driver: Any + fmt::Display + Send + Sync {
 
     fn create_buffer(&self, bytes: usize) -> Result<Self::Buffer>;
 
-    /// Writes whole words, in queue order.
+    /// Queues the zeroing of four bytes.
+    fn clear_word(&self, buffer: &Self::Buffer, offset: usize) -> Result<()>;
+
+    /// Writes whole words, in queue order. It may wait for earlier work.
     fn write(&self, to: &Self::Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// Waits for earlier work and shows `see` a range of whole elements, at an address that is aligned for them.
@@ -174,7 +177,7 @@ impl<D: Driver> Backend for Portable<D> {
         let capacity = bytes.max(1).next_multiple_of(CHUNK_BYTES);
         let buffer = self.0.pool.take(capacity).map_or_else(|| self.create_buffer(capacity), Ok)?;
         if dtype.bits() == 4 && len % 2 == 1 {
-            self.driver().write(&buffer, (bytes - 1) / 4 * 4, &[0; 4])?;
+            self.driver().clear_word(&buffer, (bytes - 1) / 4 * 4)?;
         }
         Ok(Box::new(Allocation::new(buffer, bytes, capacity, Arc::downgrade(&self.0.pool))))
     }

@@ -199,6 +199,10 @@ impl Driver for Wgpu {
         create_buffer(&self.device, &self.name, bytes as u64, usage)
     }
 
+    fn clear_word(&self, buffer: &wgpu::Buffer, offset: usize) -> Result<()> {
+        self.submit("clear_buffer", |encoder| encoder.clear_buffer(buffer, offset as u64, Some(4)))
+    }
+
     fn write(&self, to: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.submit("write_buffer", |_| self.queue.write_buffer(to, offset as u64, bytes))
     }

@@ -79,9 +79,15 @@ impl Nodes {
     fn cast(&mut self, x: &str, from: DType, to: DType, conversion: Conversion) -> Result<String, &'static str> {
         let n = width_of(from).max(width_of(to));
         let x = if width_of(from) < n { format!("word_64({x})") } else { x.into() };
+        let family = match (from.format(), to.format()) {
+            (Format::Float(from), Format::Float(to)) if from.bias == to.bias && !self.formats_are_arguments => "code",
+            _ => "float",
+        };
         let exact = match from.format() {
             Format::Bool | Format::Int(_) => format!("decode_int_{n}({x}, {})", self.word(n, sign_bit(from))),
-            Format::Float(float) => format!("decode_float_{n}({x}, {}, {})", self.kind(n, from), self.float(n, float)),
+            Format::Float(float) => {
+                format!("decode_{family}_{n}({x}, {}, {})", self.kind(n, from), self.float(n, float))
+            }
             Format::Scale => format!("decode_scale_{n}({x})"),
         };
         let rounding = self.rounding(n, conversion.rounding)?;
@@ -96,7 +102,7 @@ impl Nodes {
             Format::Float(float) => {
                 let (sign_bit, form) = (self.word(n, float.sign_bit()), self.float(n, float));
                 let specials = self.words(n, [f64::NAN, f64::INFINITY, -0.0].map(special));
-                format!("encode_float_{n}({exact}, {sign_bit}, {form}, Specials_{n}({specials}), {rounding})")
+                format!("encode_{family}_{n}({exact}, {form}, Specials_{n}({sign_bit}, {specials}), {rounding})")
             }
             Format::Scale => {
                 format!("encode_scale_{n}({exact}, {}, {rounding})", self.word(32, special(f64::INFINITY)))
