@@ -8,12 +8,12 @@ mod dtype;
 mod error;
 #[cfg(feature = "std")]
 mod expr;
-#[cfg(any(feature = "wgpu", feature = "opencl"))]
-mod interop;
 #[cfg(feature = "std")]
 mod interop;
 #[cfg(feature = "std")]
 mod layout;
+#[cfg(any(feature = "wgpu", feature = "opencl"))]
+mod objects;
 #[cfg(feature = "opencl")]
 pub mod opencl;
 #[cfg(feature = "std")]

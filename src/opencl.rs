@@ -16,7 +16,7 @@ pub use opencl3;
 
 use crate::backend::{opencl::OpenCl, portable::Portable};
 use crate::tensor::kind::Kind;
-use crate::{Device, Element, Result, Tensor, TensorView, interop};
+use crate::{Device, Element, Result, Tensor, TensorView, objects};
 use opencl3::memory::{self, Buffer, ClMem};
 use opencl3::{command_queue::CommandQueue, context::Context};
 
@@ -29,7 +29,7 @@ pub fn device(context: &Context, queue: &CommandQueue) -> Result<Device> {
 
 /// The context and the queue behind an OpenCL [`Device`].
 pub fn handles(device: &Device) -> Result<(&Context, &CommandQueue)> {
-    interop::driver::<OpenCl>(device).map(|driver| (&driver.context, &driver.queue))
+    objects::driver::<OpenCl>(device).map(|driver| (&driver.context, &driver.queue))
 }
 
 /// A row-major tensor at the start of a buffer, with 4-bit types two to a byte. It retains the buffer and copies nothing.
@@ -38,27 +38,27 @@ pub fn handles(device: &Device) -> Result<(&Context, &CommandQueue)> {
 /// [`as_strided`](TensorView::as_strided) reaches all of it. If two tensors wrap one buffer, writing to one while
 /// the same operation reads the other gives arbitrary values.
 pub fn tensor<T: Element>(device: &Device, buffer: &impl ClMem, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
-    let driver = interop::driver::<OpenCl>(device)?;
+    let driver = objects::driver::<OpenCl>(device)?;
     let query = || Ok((buffer.mem_type()?, buffer.context()?, buffer.flags()?, buffer.host_ptr()?, buffer.size()?));
     let (kind, context, flags, host_address, bytes) = query().map_err(driver.error("clGetMemObjectInfo", 0))?;
     if kind != memory::CL_MEM_OBJECT_BUFFER {
-        return Err(interop::refusal("it is an image or a pipe"));
+        return Err(objects::refusal("it is an image or a pipe"));
     } else if context != driver.context.get() {
-        return Err(interop::refusal("it belongs to another context"));
+        return Err(objects::refusal("it belongs to another context"));
     } else if flags & (memory::CL_MEM_READ_ONLY | memory::CL_MEM_WRITE_ONLY) != 0 {
-        return Err(interop::refusal("it lacks `CL_MEM_READ_WRITE`"));
+        return Err(objects::refusal("it lacks `CL_MEM_READ_WRITE`"));
     } else if host_address % 16 != 0 {
-        return Err(interop::refusal("its host memory is not aligned to 16 bytes"));
+        return Err(objects::refusal("its host memory is not aligned to 16 bytes"));
     }
     // SAFETY: the driver has just described this object, and the new wrapper releases this reference.
     let retained = unsafe { memory::retain_mem_object(buffer.get()) };
     retained.map_err(|code| driver.error("clRetainMemObject", 0)(code.into()))?;
-    interop::tensor::<OpenCl, T>(device, Buffer::new(buffer.get()), bytes, shape.as_ref())
+    objects::tensor::<OpenCl, T>(device, Buffer::new(buffer.get()), bytes, shape.as_ref())
 }
 
 /// The buffer of a tensor on an OpenCL device. The tensor's offset and strides say where in it the elements are.
 ///
 /// If you retain it, it keeps its contents after the tensor is dropped.
 pub fn buffer<'t, T: Kind>(tensor: &'t TensorView<'_, T>) -> Result<&'t Buffer<u8>> {
-    interop::buffer::<OpenCl>(&tensor.raw)
+    objects::buffer::<OpenCl>(&tensor.raw)
 }

@@ -16,7 +16,7 @@ pub use ::wgpu;
 
 use crate::backend::{portable::Portable, wgpu::Wgpu};
 use crate::tensor::kind::Kind;
-use crate::{Device, Element, Error, Result, Tensor, TensorView, interop};
+use crate::{Device, Element, Error, Result, Tensor, TensorView, objects};
 
 /// A [`Device`] that works on this device and its queue, which need no optional feature.
 ///
@@ -27,7 +27,7 @@ pub fn device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Device> {
 
 /// The device and the queue behind a wgpu [`Device`].
 pub fn handles(device: &Device) -> Result<(&wgpu::Device, &wgpu::Queue)> {
-    interop::driver::<Wgpu>(device).map(|driver| (&driver.device, &driver.queue))
+    objects::driver::<Wgpu>(device).map(|driver| (&driver.device, &driver.queue))
 }
 
 /// A row-major tensor at the start of a buffer, with 4-bit types two to a byte. Nothing is copied.
@@ -35,17 +35,17 @@ pub fn handles(device: &Device) -> Result<(&wgpu::Device, &wgpu::Queue)> {
 /// The buffer needs [`STORAGE`](wgpu::BufferUsages::STORAGE) usage, and [`COPY_SRC`](wgpu::BufferUsages::COPY_SRC) to
 /// be read back. Only its whole 32-bit words count. [`as_strided`](TensorView::as_strided) reaches all of them.
 pub fn tensor<T: Element>(device: &Device, buffer: wgpu::Buffer, shape: impl AsRef<[usize]>) -> Result<Tensor<T>> {
-    interop::driver::<Wgpu>(device)?;
+    objects::driver::<Wgpu>(device)?;
     if !buffer.usage().contains(wgpu::BufferUsages::STORAGE) {
-        return Err(interop::refusal("it lacks `BufferUsages::STORAGE`"));
+        return Err(objects::refusal("it lacks `BufferUsages::STORAGE`"));
     }
     let bytes = usize::try_from(buffer.size()).map_err(|_| Error::Limit { what: "bytes", limit: usize::MAX })?;
-    interop::tensor::<Wgpu, T>(device, buffer, bytes / 4 * 4, shape.as_ref())
+    objects::tensor::<Wgpu, T>(device, buffer, bytes / 4 * 4, shape.as_ref())
 }
 
 /// The buffer of a tensor on a wgpu device. The tensor's offset and strides say where in it the elements are.
 ///
 /// A clone of it stays valid, and keeps its contents, after the tensor is dropped.
 pub fn buffer<'t, T: Kind>(tensor: &'t TensorView<'_, T>) -> Result<&'t wgpu::Buffer> {
-    interop::buffer::<Wgpu>(&tensor.raw)
+    objects::buffer::<Wgpu>(&tensor.raw)
 }
