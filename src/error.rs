@@ -56,6 +56,11 @@ pub enum Error {
     #[error("in {node}: {reason}")]
     Program { node: String, reason: String },
 
+    /// A quantisation scheme that does not exist, or does not suit the operation or the parts given.
+    #[cfg(feature = "std")]
+    #[error("cannot use {scheme}: {reason}")]
+    Scheme { scheme: String, reason: String },
+
     /// More of something than the crate supports.
     #[error("more than {limit} {what}")]
     Limit { what: &'static str, limit: usize },

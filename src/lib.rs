@@ -20,6 +20,8 @@ pub mod opencl;
 mod plan;
 #[cfg(feature = "std")]
 mod program;
+#[cfg(feature = "std")]
+pub mod quant;
 mod scalar;
 #[cfg(feature = "std")]
 mod settings;

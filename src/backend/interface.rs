@@ -1,7 +1,8 @@
 //! What the tensor layer asks of a device.
 
+use super::quant::Quantizer;
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::Plan;
 use crate::program::Kernel;
 use std::{any::Any, fmt, ops::Range};
@@ -59,6 +60,12 @@ pub(crate) trait Backend: Any + fmt::Display + Send + Sync {
     /// As for `upload`, and `from` must hold those bytes.
     unsafe fn copy_directly(&self, _from: Memory<'_>, _start: usize, _to: Memory<'_>) -> Result<bool> {
         Ok(false)
+    }
+
+    /// The device's quantisers, if it has any.
+    fn quantizer(&self) -> Result<&dyn Quantizer> {
+        let what = "quantisation; move the data to the CPU or a CUDA GPU".into();
+        Err(Error::Unsupported { device: self.to_string(), what })
     }
 
     /// Waits for all queued work, and reports its errors.

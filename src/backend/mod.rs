@@ -9,6 +9,8 @@ mod interface;
 pub(crate) mod opencl;
 #[cfg(any(feature = "wgpu", feature = "opencl"))]
 pub(crate) mod portable;
+#[cfg(feature = "std")]
+pub(crate) mod quant;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
 

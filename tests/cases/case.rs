@@ -1,6 +1,7 @@
 //! One case: how to read it, run it and judge it.
 
 use crate::common::{patterns_of, tensor_of};
+use castiron::quant::{ScaleRule, Scheme};
 use castiron::{DType, Device, Dyn, DynTensor, Error, Expr, Mode, Number, Order};
 use serde::Deserialize;
 
@@ -15,6 +16,8 @@ pub struct Case {
     offset: usize,
     ops: Vec<Op>,
     want: Option<String>,
+    want_scales: Option<String>,
+    want_tensor_scale: Option<String>,
     #[serde(default)]
     error: bool,
 }
@@ -28,7 +31,15 @@ enum Op {
     Sub { by: String },
     Mul { by: String },
     Div { by: String },
-    Quantize,
+    Quantize { scheme: Scaling, to: String },
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Scaling {
+    MxFloor,
+    MxRceil,
+    Nvfp4,
 }
 
 pub enum Outcome {
@@ -56,7 +67,8 @@ impl Op {
             Self::Sub { by } => x - number(by),
             Self::Mul { by } => x * number(by),
             Self::Div { by } => x / number(by),
-            Self::Quantize => panic!("quantisation is not implemented"),
+            // It comes last, and takes the place of evaluation.
+            Self::Quantize { .. } => x,
         }
     }
 }
@@ -96,8 +108,22 @@ impl Case {
             (Some(shape), None) => buffer.reshape(shape)?,
             (None, _) => buffer,
         };
-        let result = self.ops.iter().fold(view.lazy(), |x, op| op.apply(x)).eval_ordered(Order::RowMajor)?;
-        compare("element", &result, self.want.as_deref())
+        let x = self.ops.iter().fold(view.lazy(), |x, op| op.apply(x));
+        let Some(Op::Quantize { scheme, to }) = self.ops.last() else {
+            return compare("element", &x.eval_ordered(Order::RowMajor)?, self.want.as_deref());
+        };
+        let result = x.quantize(match scheme {
+            Scaling::MxFloor => Scheme::mx(to.parse()?, ScaleRule::Floor),
+            Scaling::MxRceil => Scheme::mx(to.parse()?, ScaleRule::Rceil),
+            Scaling::Nvfp4 => Scheme::NVFP4,
+        })?;
+        let tensor_scale = match (result.tensor_scale(), self.want_tensor_scale.as_deref()) {
+            (Some(scale), want) => compare("tensor scale", &scale.clone().into_dyn(), want)?,
+            (None, Some(_)) => Err("there is no tensor scale".into()),
+            (None, None) => Ok(()),
+        };
+        let scales = compare("scale", result.scales(), self.want_scales.as_deref())?;
+        Ok(tensor_scale.and(scales).and(compare("element", result.elements(), self.want.as_deref())?))
     }
 
     /// Only quantisation outside the CPU and CUDA, and float arithmetic on wgpu, may be left out.
@@ -109,7 +135,7 @@ impl Case {
                 false
             }
             Op::Clip { .. } => false,
-            Op::Quantize => !device.is_cpu() && !device.is_cuda(),
+            Op::Quantize { .. } => !device.is_cpu() && !device.is_cuda(),
             _ => device.to_string().starts_with("wgpu") && dtype.parse().is_ok_and(DType::is_float),
         })
     }

@@ -31,6 +31,13 @@ pub(super) fn address(memory: &Memory<'_>) -> Result<*mut u8> {
     }
 }
 
+pub(super) fn refuse_custom_steps(kernel: &Kernel) -> Result<()> {
+    if kernel.nodes.iter().any(|node| matches!(node.step, Step::Custom(_))) {
+        return Err(unsupported("custom operations, which are CUDA code; run this on a CUDA device"));
+    }
+    Ok(())
+}
+
 impl Backend for Cpu {
     fn description(&self) -> String {
         let threads = rayon::current_num_threads();
@@ -46,14 +53,11 @@ impl Backend for Cpu {
     }
 
     fn prepare(&self, kernel: &Kernel, _: &Plan) -> Result<()> {
-        if kernel.nodes.iter().any(|node| matches!(node.step, Step::Custom(_))) {
-            return Err(unsupported("custom operations, which are CUDA code; run this on a CUDA device"));
-        }
-        Ok(())
+        refuse_custom_steps(kernel)
     }
 
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
-        self.prepare(job.kernel, job.plan)?;
+        refuse_custom_steps(job.kernel)?;
         // SAFETY: the caller keeps the job's promises.
         unsafe { super::loops::run(&Engine::get(), job) }
     }
@@ -73,6 +77,10 @@ impl Backend for Cpu {
         // SAFETY: the buffer is initialised and holds the range.
         let bytes = unsafe { slice::from_raw_parts(address(&from)?.add(range.start), range.len()) };
         bytes.chunks(PIECE_BYTES).enumerate().try_for_each(|(index, piece)| drain(index * PIECE_BYTES, piece))
+    }
+
+    fn quantizer(&self) -> Result<&dyn crate::backend::quant::Quantizer> {
+        Ok(self)
     }
 
     fn synchronize(&self) -> Result<()> {
