@@ -16,7 +16,7 @@ pub use opencl3;
 
 use crate::backend::{opencl::OpenCl, portable::Portable};
 use crate::tensor::kind::Kind;
-use crate::{Device, Element, Result, Tensor, TensorView, objects};
+use crate::{Device, Element, Result, Tensor, TensorView, interop::objects};
 use opencl3::memory::{self, Buffer, ClMem};
 use opencl3::{command_queue::CommandQueue, context::Context};
 

@@ -16,7 +16,7 @@ pub use ::wgpu;
 
 use crate::backend::{portable::Portable, wgpu::Wgpu};
 use crate::tensor::kind::Kind;
-use crate::{Device, Element, Error, Result, Tensor, TensorView, objects};
+use crate::{Device, Element, Error, Result, Tensor, TensorView, interop::objects};
 
 /// A [`Device`] that works on this device and its queue, which need no optional feature.
 ///

@@ -4,3 +4,5 @@
 pub mod dlpack;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+#[cfg(any(feature = "wgpu", feature = "opencl"))]
+pub(crate) mod objects;
