@@ -54,7 +54,11 @@ impl Program {
     /// One plan for each kind of loop that operands so described can need.
     pub(crate) fn plans(&self, inputs: &[TensorSpec], outputs: Option<&[TensorSpec]>) -> Result<Vec<Plan>> {
         let dims = self.loop_dims(inputs, outputs)?;
-        let choices: Vec<_> = (0..dims.len()).map(|axis| axis_cases(inputs, &dims, axis)).collect::<Result<_>>()?;
+        let mut choices: Vec<_> = (0..dims.len()).map(|axis| axis_cases(inputs, &dims, axis)).collect::<Result<_>>()?;
+        if outputs.is_none() {
+            // A new tensor is no longer than its longest input.
+            choices.iter_mut().for_each(|cases| cases.retain(|(len, input_lens)| input_lens.contains(&Some(*len))));
+        }
         let cases = choices.iter().try_fold(1usize, |count, cases| count.checked_mul(cases.len()));
         let mut plans: Vec<Plan> = Vec::new();
         for mut case in 0..cases.filter(|&count| count <= MAX_SHAPE_CASES).ok_or_else(too_many_cases)? {
@@ -65,9 +69,11 @@ impl Program {
                 shape.push(*len);
                 shapes.iter_mut().zip(input_lens).for_each(|(shape, len)| shape.extend(*len));
             }
-            let plan = self.plan_at(inputs, &shapes, outputs, &shape)?;
-            if !plans.iter().any(|known| known.loops_like(&plan)) {
-                plans.push(plan);
+            match self.plan_at(inputs, &shapes, outputs, &shape) {
+                Ok(plan) if !plans.iter().any(|known| known.loops_like(&plan)) => plans.push(plan),
+                // At these sizes the outputs differ in shape, so a run would be refused too.
+                Ok(_) | Err(Error::Program { .. }) => {}
+                Err(other) => return Err(other),
             }
         }
         Ok(plans)

@@ -9,7 +9,7 @@ mod number;
 
 pub(crate) use conversion::{Conversion, Rounding};
 pub use mode::{Mode, Overflow, Round};
-pub(crate) use noise::{PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, noise, noise_group};
+pub(crate) use noise::{noise, noise_group};
 pub use number::Number;
 
 use crate::dtype::{DType, Element, from_raw, to_raw};

@@ -1,7 +1,7 @@
 //! The random bits of stochastic rounding: Philox4x32-10 (Salmon et al., 2011).
 
-pub(crate) const PHILOX_MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
-pub(crate) const PHILOX_KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
+const PHILOX_MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
+const PHILOX_KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
 
 #[inline(always)]
 const fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {

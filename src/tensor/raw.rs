@@ -83,7 +83,7 @@ impl<'a> Raw<'a> {
         let span = self.layout.span();
         self.bits == self.dtype.bits()
             && self.dtype != DType::Bool
-            && (self.bits > 4 || (span.start | span.end) % 2 == 0)
+            && (self.bits > 4 || (span.start | span.end).is_multiple_of(2))
     }
 
     /// `layout` must address only what this tensor may reach.

@@ -4,12 +4,10 @@ use crate::common::devices;
 use crate::{assert_refused, has_exact_arithmetic, unless_unsupported, vector};
 use castiron::{Device, Dyn, Element, Expr, F8E4M3, I4, Number, Program, Tensor, bf16, cast, f16};
 
+type Row<T, R> = (fn(Expr<'static, T>, Expr<'static, T>) -> Expr<'static, R>, fn(T, T) -> R);
+
 /// Evaluates many expressions of two operands, eight to a kernel, and compares each with a scalar function.
-fn check<T: Element, R: Element>(
-    device: &Device,
-    values: &[T],
-    rows: &[(fn(Expr<'static, T>, Expr<'static, T>) -> Expr<'static, R>, fn(T, T) -> R)],
-) {
+fn check<T: Element, R: Element>(device: &Device, values: &[T], rows: &[Row<T, R>]) {
     let (column, row) = (vector(device, values).unsqueeze(1).unwrap(), vector(device, values));
     let shape = [values.len(); 2];
     let inputs = [column, row].map(|operand| operand.broadcast(shape).unwrap().into_dyn());
@@ -47,7 +45,7 @@ macro_rules! check_integers {
             (|a, b| a >> b, |a, b| a.wrapping_shr(b as u32)),
             (|a, b| (&a & !&b) | (5 ^ a), |a, b| (a & !b) | (5 ^ a)),
             (|a, _| -a, |a, _| a.wrapping_neg()),
-            (|a, _| a.abs(), |a, _| i128::from(a).abs() as $int),
+            (|a, _| a.abs(), |a, _| i128::from(a).unsigned_abs() as $int),
             (|a, _| a.sign(), |a, _| i128::from(a).signum() as $int),
             (|a, _| a.relu(), |a, _| i128::from(a).max(0) as $int),
             (|a, b| a.minimum(b), Ord::min),

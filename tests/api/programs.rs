@@ -48,6 +48,13 @@ fn inference_and_plans_match_a_run() {
 }
 
 #[test]
+fn preparing_passes_over_sizes_that_cannot_run() {
+    let two_outputs = Program::new([0, 1].map(|index| Expr::<f32>::input(index).abs().into_dyn())).unwrap();
+    let spec = TensorSpec::new(DType::F32, [1..=8]).unwrap();
+    assert_eq!(two_outputs.prepare(&Device::cpu(), &[spec.clone(), spec], None), Ok(()));
+}
+
+#[test]
 fn common_subexpressions_are_shared_and_inputs_are_checked() {
     let (a, b) = (Expr::<f32>::input(0), Expr::<f32>::input(1));
     let program = Program::new([(&a * &b + &a * &b).into_dyn()]).unwrap();

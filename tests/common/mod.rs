@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 /// Says why something is not tested, past the harness's capture.
 pub fn skip(why: impl std::fmt::Display) {
     let test = std::thread::current().name().unwrap_or("main").to_owned();
-    writeln!(std::io::stderr(), "skipped: {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped: {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// The devices that `CASTIRON_DEVICES` names, which must all exist, or else every one that this build finds.

@@ -135,8 +135,8 @@ impl Context {
             return Err(error);
         }
         let modules = std::mem::take(&mut *unpoisoned(this.modules.lock()));
-        // SAFETY: no thread can reach the modules any more, and their kernels have finished.
         let unload = |(module, _): (Module, _)| {
+            // SAFETY: no thread can reach the modules any more, and their kernels have finished.
             unsafe { result::module::unload(module.0) }.during("cuModuleUnload", this.ordinal)
         };
         modules.into_iter().map(unload).fold(this.staging.free(), Result::and)
@@ -147,6 +147,7 @@ impl Context {
     }
 
     /// The compute capability, such as 90.
+    #[cfg(feature = "nvcc")]
     pub fn arch(&self) -> u32 {
         self.arch
     }

@@ -25,6 +25,7 @@ pub fn compiler() -> Result<(Version, PathBuf)> {
     library().map(|nvrtc| (nvrtc.version, nvrtc.path.clone()))
 }
 
+#[cfg(feature = "nvcc")]
 pub(crate) fn is_available() -> bool {
     NVRTC.is_ok()
 }
