@@ -1,7 +1,7 @@
 //! One route over contiguous memory, without allocating.
 
 use super::cast::{Register, Route};
-use super::simd::{Block, LINE, Native, Simd};
+use super::simd::{Block, LINE, Native, Simd, Streaming};
 use super::{Engine, noise};
 use core::{convert::Infallible, ops::Range};
 
@@ -48,40 +48,48 @@ impl Pass<'_> {
 
     unsafe fn run_range(&self, engine: &Engine, range: Range<usize>, overlaps: bool, is_large: bool) {
         let (&Engine { simd, policy }, [from_size, to_size]) = (engine, self.route.sizes);
-        let (mut spare, mut result, mut noise) = ([Register::new(), Register::new()], Register::new(), Register::new());
+        let addresses =
+            |start: usize| (self.from.wrapping_add(start * from_size), self.to.wrapping_add(start * to_size));
+        let streaming =
+            Streaming { prefetch_bytes: policy.prefetch_bytes, fronts: if is_large { policy.fronts } else { 1 } };
         // In place, the lines are in the cache already.
         let streams = is_large && !overlaps;
+        let (from, to) = addresses(range.start);
+        // SAFETY: the caller vouches for the range, and source and result are apart.
+        if !overlaps
+            && unsafe {
+                self.route.run_natively(&Block::unary(simd, from, to, range.len()), streams.then_some(streaming))
+            }
+        {
+            return;
+        }
+
+        let (mut spare, mut result, mut noise) = ([Register::new(), Register::new()], Register::new(), Register::new());
         let block_len = match is_large {
             true => policy.stream_block_len,
             false if overlaps || self.noise.is_some() || self.route.has_intermediates() => policy.block_len,
             false => range.len(),
         };
-        let mut start = range.start;
-        while start < range.end {
+        let missing = if streams { block_len - to_line_end(to, to_size, block_len) } else { 0 };
+        for index in streaming.order((missing + range.len()).div_ceil(block_len)) {
+            let start = range.start + (index * block_len).saturating_sub(missing);
+            let len = range.end.min(range.start + (index + 1) * block_len - missing) - start;
+            let (from, to) = addresses(start);
+            if is_large {
+                prefetch(simd, from.wrapping_add(policy.prefetch_bytes.max(len * from_size)), len * from_size);
+            }
             // SAFETY: the block lies within the range, and goes through a register whenever it overlaps its source.
             unsafe {
-                let (from, to) = (self.from.add(start * from_size), self.to.add(start * to_size));
-                let len =
-                    (range.end - start).min(if streams { to_line_end(to, to_size, block_len) } else { block_len });
-                let mut block = Block::unary(simd, from, to, len);
-                if let Some([seed, first]) = self.noise {
-                    block.args[1] = noise::consecutive(simd, seed, first.wrapping_add(start as u64), len, &mut noise);
-                }
-                if is_large {
-                    prefetch(simd, from.wrapping_add(policy.prefetch_bytes), len * from_size);
-                }
-                if streams && self.route.is_copy() {
-                    simd.stream(from, to, len * to_size);
-                } else if streams {
-                    self.route.run(Block { out: result.as_mut_ptr(), ..block }, &mut spare);
-                    simd.stream(result.as_mut_ptr(), to, len * to_size);
+                let noise = self.noise.map_or(from, |[seed, first]| {
+                    noise::consecutive(simd, seed, first.wrapping_add(start as u64), len, &mut noise)
+                });
+                let out = if streams || overlaps { result.as_mut_ptr() } else { to };
+                self.route.run(Block { simd, args: [from, noise, from], out, len }, &mut spare);
+                if streams {
+                    simd.stream(out, to, len * to_size);
                 } else if overlaps {
-                    self.route.run(Block { out: result.as_mut_ptr(), ..block }, &mut spare);
-                    to.copy_from_nonoverlapping(result.as_mut_ptr(), len * to_size);
-                } else {
-                    self.route.run(block, &mut spare);
+                    to.copy_from_nonoverlapping(out, len * to_size);
                 }
-                start += len;
             }
         }
     }

@@ -11,6 +11,7 @@ pub(crate) struct Policy {
     pub stream_block_len: usize,
     pub stream_from_bytes: usize,
     pub prefetch_bytes: usize,
+    pub fronts: usize,
     pub parallel_from_bytes: usize,
     pub tile_read_bytes: usize,
     pub tile_write_bytes: usize,
@@ -33,7 +34,10 @@ impl Policy {
             // then saves reading each line in order to overwrite it.
             stream_from_bytes: tuned("cpu_stream_from", 32 << 20),
             // Latency times bandwidth, and a margin.
-            prefetch_bytes: tuned("cpu_prefetch", 2048),
+            prefetch_bytes: tuned("cpu_prefetch", 1024),
+            // The hardware prefetches only so far along one stream, and stops at each page. Reading four at once
+            // gets 40% more from memory.
+            fronts: tuned("cpu_fronts", 4).clamp(1, 64),
             // Waking another thread takes about as long as one core needs for this much.
             parallel_from_bytes: tuned("cpu_parallel_from", 2 << 20),
             // The runs in which a transposition reads and writes. Shorter ones waste DRAM's open rows; with longer

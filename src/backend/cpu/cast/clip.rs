@@ -13,12 +13,12 @@ pub(crate) fn clip<T: PartialOrd>(x: T, min: T, max: T) -> T {
 pub(crate) struct NarrowClip {
     sign_bit: u16,
     /// The greatest magnitude that is not NaN.
-    greatest: u16,
+    pub greatest: u16,
     /// The code of −0 where that is NaN, and otherwise one that is NaN anyway or never occurs.
     lone_nan: u16,
-    ranks: [i16; 2],
+    pub ranks: [i16; 2],
     /// What values below and above the bounds become.
-    replacements: [u16; 2],
+    pub replacements: [u16; 2],
 }
 
 impl NarrowClip {

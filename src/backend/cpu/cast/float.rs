@@ -112,9 +112,10 @@ impl Decoder {
     }
 }
 
+/// Raises the magnitude if the dropped half and `bias` together carry.
 #[inline(always)]
-pub(crate) fn f32_to_bf16(bits: u32) -> u16 {
-    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+pub(crate) fn f32_to_bf16(bits: u32, bias: u32) -> u16 {
+    let rounded = bits.wrapping_add(bias);
     ((if f32::from_bits(bits).is_nan() { NAN } else { rounded }) >> 16) as u16
 }
 

@@ -9,9 +9,9 @@ const SIGN: u64 = 1 << 63;
 /// Truncates and clamps to an integer format that `i32` holds, and whose limits the float holds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Truncator<F> {
-    least: F,
-    greatest: F,
-    mask: i32,
+    pub least: F,
+    pub greatest: F,
+    pub mask: i32,
 }
 
 macro_rules! truncator {
@@ -56,22 +56,30 @@ saturating!(f64_to_u32, f64, u32);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Long {
     /// The magnitude of the least value, which is also the sign bit.
-    sign: u64,
+    pub sign: u64,
 }
 
 impl Long {
+    /// Floats whose last places are worth 1 and 2^32.
+    pub const LOW_UNIT: f64 = (1u64 << 52) as f64;
+    pub const HIGH_UNIT: f64 = (1u128 << 84) as f64;
+
     pub fn new(int: IntFormat) -> Self {
         Self { sign: int.min_magnitude() }
+    }
+
+    /// What the two halves' floats hold beyond the integer's value.
+    #[inline(always)]
+    pub fn offset(self) -> f64 {
+        Self::HIGH_UNIT + Self::LOW_UNIT + self.sign as f64
     }
 
     /// To nearest-even: each half becomes the mantissa of an exact `f64`, and adding them rounds once.
     #[inline(always)]
     pub fn to_f64(self, bits: u64) -> f64 {
-        const LOW_UNIT: f64 = (1u64 << 52) as f64;
-        const HIGH_UNIT: f64 = (1u128 << 84) as f64;
-        let high = f64::from_bits((HIGH_UNIT.to_bits() | self.sign >> 32) ^ bits >> 32);
-        let low = f64::from_bits(LOW_UNIT.to_bits() | bits & 0xffff_ffff);
-        (high - (HIGH_UNIT + LOW_UNIT + self.sign as f64)) + low
+        let high = f64::from_bits((Self::HIGH_UNIT.to_bits() | self.sign >> 32) ^ bits >> 32);
+        let low = f64::from_bits(Self::LOW_UNIT.to_bits() | bits & 0xffff_ffff);
+        (high - self.offset()) + low
     }
 
     /// Exact, or rounded to odd with 41 digits above the odd one: those of `f32`, and more than stochastic rounding reads.

@@ -9,18 +9,18 @@ mod integer;
 mod round;
 mod stage;
 
-pub(crate) use clip::clip;
+pub(crate) use clip::{NarrowClip, clip};
 pub(crate) use float::{Decoder, Encoder};
 
 use super::policy::MAX_BLOCK_LEN;
-use super::simd::Block;
+use super::simd::{Block, Native, Streaming};
 use crate::dtype::{DType, Format, IntFormat};
 use crate::scalar::{Conversion, Overflow, Rounding};
-use clip::NarrowClip;
+
 use core::mem::MaybeUninit;
-use integer::{Long, Truncator};
+pub(crate) use integer::{Long, Truncator};
 use round::{Bias, Grid};
-use stage::Stage;
+pub(crate) use stage::Stage;
 
 /// Room for a block of any type. The spare line lets noise start between Philox's groups, and keeps neighbouring
 /// registers from lying a multiple of 4 KiB apart, where loads wait for unrelated stores.
@@ -81,6 +81,26 @@ impl Route {
         route
     }
 
+    /// Multiplies `f32` by a number.
+    #[cfg(feature = "std")]
+    pub fn scale(factor: f32) -> Self {
+        let mut route = Self::empty(DType::F32, DType::F32);
+        route.push(Stage::Scale(factor));
+        route
+    }
+
+    /// Adds a route that takes this one's results, unless that would be too long or need noise.
+    #[cfg(feature = "std")]
+    pub fn try_append(&mut self, next: &Self) -> bool {
+        let fits = self.len + next.len <= self.stages.len()
+            && !self.stages().iter().chain(next.stages()).any(Stage::is_stochastic);
+        if fits {
+            next.stages().iter().for_each(|&stage| self.push(stage));
+            self.sizes[1] = next.sizes[1];
+        }
+        fits
+    }
+
     /// Whether it copies the bytes as they are.
     pub fn is_copy(&self) -> bool {
         self.len == 0
@@ -91,24 +111,48 @@ impl Route {
         self.len > 1
     }
 
+    /// Runs a block of any length as one hand-written loop, if there is one. See [`Native::convert`].
+    ///
+    /// # Safety
+    /// The promises of [`Block`] for this route's types.
+    pub unsafe fn run_natively(&self, block: &Block, streaming: Option<Streaming>) -> bool {
+        let len = if self.is_copy() { block.len * self.sizes[0] } else { block.len };
+        // SAFETY: passed on from the caller.
+        unsafe { block.simd.convert(self.stages(), &Block { len, ..*block }, streaming) }
+    }
+
     /// A stochastic cast takes each element's noise as its second argument.
     ///
     /// # Safety
     /// The promises of [`Block`] for this route's types, and see [`Self::has_intermediates`].
     #[inline]
     pub unsafe fn run(&self, mut block: Block, spare: &mut [Register; 2]) {
-        let spare = spare.each_mut().map(Register::as_mut_ptr);
+        let block = &mut block;
+        let (stages, simd, out) = (self.stages(), block.simd, block.out);
         // SAFETY: each stage reads what the one before it wrote, and writes to the other register or to the result.
         unsafe {
-            let Some((last, earlier)) = self.stages[..self.len].split_last() else {
-                return block.out.copy_from_nonoverlapping(block.args[0], block.len * self.sizes[0]);
-            };
-            for (index, stage) in earlier.iter().enumerate() {
-                stage.run(Block { out: spare[index % 2], ..block });
-                block.args[0] = spare[index % 2];
+            if self.is_copy() {
+                return out.copy_from_nonoverlapping(block.args[0], block.len * self.sizes[0]);
             }
-            last.run(block);
+            for (index, stage) in stages.iter().enumerate() {
+                block.out = out;
+                if simd.convert(&stages[index..], block, None) {
+                    return;
+                }
+                if index + 1 == stages.len() {
+                    return stage.run(block);
+                }
+                block.out = spare[index % 2].as_mut_ptr();
+                if !simd.convert(&stages[index..=index], block, None) {
+                    stage.run(block);
+                }
+                block.args[0] = block.out;
+            }
         }
+    }
+
+    fn stages(&self) -> &[Stage] {
+        &self.stages[..self.len]
     }
 
     fn push(&mut self, stage: Stage) {
@@ -190,14 +234,18 @@ impl Route {
             }
             _ => {
                 let pivot = self.decode(from);
-                if rounds {
+                if stochastic && (pivot, to) == (DType::F32, DType::BF16) {
+                    self.push(Stage::F32ToBf16Stochastic);
+                } else if rounds {
                     let grid = Grid::new(pivot, to, rounding);
                     self.push(match pivot {
                         DType::F32 => Stage::RoundF32 { grid, stochastic },
                         _ => Stage::RoundF64 { grid, stochastic },
                     });
+                    self.encode(pivot, to, overflow);
+                } else {
+                    self.encode(pivot, to, overflow);
                 }
-                self.encode(pivot, to, overflow);
             }
         }
         if overflow == Overflow::Saturate && to.is_float() && to.size() > 1 {

@@ -60,13 +60,20 @@ impl Grid {
     }
 }
 
+/// An `if` here would be made to choose between the 64-bit fields, in lanes twice as wide.
+macro_rules! by_sign {
+    ($is_negative:expr, $positive:expr, $negative:expr, $word:ty) => {
+        $positive.wrapping_add($negative.wrapping_sub($positive) & <$word>::from($is_negative).wrapping_neg())
+    };
+}
+
 macro_rules! rounding {
     ($round:ident, $raises:ident, $float:ty, $word:ty, $signed:ty) => {
         impl Bias {
             #[inline(always)]
             pub fn $raises(self, negative: bool, whole: $word, fraction: $word, noise: u16) -> bool {
                 let top = |bias: u64| (bias >> (64 - <$word>::BITS)) as $word;
-                let bias = if negative { top(self.negative) } else { top(self.positive) };
+                let bias = by_sign!(negative, top(self.positive), top(self.negative), $word);
                 let noise = <$word>::from(noise) << (<$word>::BITS - 16);
                 fraction > !(bias.wrapping_add(whole & self.odd as $word) | noise)
             }
@@ -98,7 +105,7 @@ macro_rules! rounding {
                     (magnitude >> shift << shift, 1 << shift)
                 };
                 let rounded = lower.wrapping_add(if raises { step } else { 0 });
-                let limit = if negative { self.limits[1] } else { self.limits[0] };
+                let limit = by_sign!(negative, self.limits[0] as $word, self.limits[1] as $word, $word);
                 let limited = (rounded as $signed).min(limit as $signed) as $word;
                 if field > 2 * EXPONENT_BIAS { bits } else { limited | (bits ^ magnitude) }
             }

@@ -4,13 +4,13 @@ use super::clip::{NarrowClip, clip};
 use super::float::{self, Decoder, Encoder};
 use super::integer::{self, Long, Truncator};
 use super::round::{Bias, Grid};
-use crate::backend::cpu::simd::{Block, Native, map, with_type, with_word};
+use crate::backend::cpu::simd::{Block, map, with_type, with_word};
 use crate::dtype::{DType, Format};
 use crate::scalar::Overflow;
 
 /// One pass over a block. Conversions use the default rounding. Stochastic ones take their noise as a second argument.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     /// Keeps a byte's bits under `mask`, and extends the one that `sign` names, if any.
     Byte {
         mask: u8,
@@ -49,6 +49,8 @@ pub(super) enum Stage {
     F32ToF64,
     F64ToF32,
     F64ToOddF32,
+    /// Multiplies an `f32`.
+    Scale(f32),
     RoundF32 {
         grid: Grid,
         stochastic: bool,
@@ -59,6 +61,7 @@ pub(super) enum Stage {
     },
     F32ToF16,
     F32ToBf16,
+    F32ToBf16Stochastic,
     F32ToMinifloat(Encoder),
     F32ToScale {
         overflowed: u32,
@@ -86,14 +89,23 @@ pub(super) enum Stage {
 }
 
 impl Stage {
+    pub fn is_stochastic(&self) -> bool {
+        match *self {
+            Self::RoundLongToF64 { stochastic, .. }
+            | Self::RoundF32 { stochastic, .. }
+            | Self::RoundF64 { stochastic, .. } => stochastic,
+            _ => matches!(self, Self::F32ToBf16Stochastic),
+        }
+    }
+
     /// # Safety
     /// The promises of [`Block`], for this stage's types.
-    pub unsafe fn run(&self, block: Block) {
+    pub unsafe fn run(&self, block: &Block) {
         const HALF: (Decoder, Encoder) = match DType::F16.format() {
             Format::Float(format) => (Decoder::new(format), Encoder::new(format, Overflow::Default)),
             _ => unreachable!(),
         };
-        let simd = block.simd;
+
         // SAFETY: each arm reads and writes the types that its stage names.
         unsafe {
             match *self {
@@ -117,11 +129,9 @@ impl Stage {
                 Self::RoundLongToF64 { long, bias, .. } => {
                     map!(block, |x: u64, noise: u16| long.round_to_f64(x, bias, noise))
                 }
-                Self::F16ToF32 if simd.f16_to_f32(block) => {}
                 Self::F16ToF32 => map!(block, |x: u16| HALF.0.decode(x.into())),
                 Self::Bf16ToF32 => map!(block, |x: u16| u32::from(x) << 16),
                 Self::MinifloatToF32(decoder) => map!(block, |x: u8| decoder.decode(x.into())),
-                Self::MinifloatToBf16(ref decoder) if simd.minifloat_to_bf16(block, decoder) => {}
                 Self::MinifloatToBf16(decoder) => map!(block, |x: u8| (decoder.decode(x.into()) >> 16) as u16),
                 Self::ScaleToF32 => map!(block, |x: u8| float::scale_to_f32(x)),
                 Self::F32ToF64 => map!(block, |x: f32| f64::from(x)),
@@ -131,10 +141,10 @@ impl Stage {
                 Self::RoundF32 { grid, .. } => map!(block, |x: u32, noise: u16| grid.round_f32(x, noise)),
                 Self::RoundF64 { grid, stochastic: false } => map!(block, |x: u64| grid.round_f64(x, 0)),
                 Self::RoundF64 { grid, .. } => map!(block, |x: u64, noise: u16| grid.round_f64(x, noise)),
-                Self::F32ToF16 if simd.f32_to_f16(block) => {}
+                Self::Scale(factor) => map!(block, |x: f32| x * factor),
+                Self::F32ToBf16Stochastic => map!(block, |x: u32, noise: u16| float::f32_to_bf16(x, noise.into())),
                 Self::F32ToF16 => map!(block, |x: u32| HALF.1.encode(x) as u16),
-                Self::F32ToBf16 => map!(block, |x: u32| float::f32_to_bf16(x)),
-                Self::F32ToMinifloat(ref encoder) if simd.f32_to_minifloat(block, encoder) => {}
+                Self::F32ToBf16 => map!(block, |x: u32| float::f32_to_bf16(x, 0x7fff + (x >> 16 & 1))),
                 Self::F32ToMinifloat(encoder) => map!(block, |x: u32| encoder.encode(x) as u8),
                 Self::F32ToScale { overflowed } => map!(block, |x: u32| float::f32_to_scale(x, overflowed)),
                 Self::F32ToNarrowInt { size, truncator } => {
@@ -153,7 +163,7 @@ impl Stage {
     }
 }
 
-unsafe fn resize(block: Block, from: usize, signed: bool, to: usize) {
+unsafe fn resize(block: &Block, from: usize, signed: bool, to: usize) {
     macro_rules! pairs {
         ($($key:pat => $from:ty as $to:ty),+) => {
             match (from, signed, to) {
@@ -174,7 +184,7 @@ unsafe fn resize(block: Block, from: usize, signed: bool, to: usize) {
     }
 }
 
-unsafe fn clip_native(block: Block, dtype: DType, [min, max]: [u64; 2]) {
+unsafe fn clip_native(block: &Block, dtype: DType, [min, max]: [u64; 2]) {
     // SAFETY: the caller vouches for the block.
     unsafe {
         match dtype {

@@ -25,10 +25,13 @@ impl Schedule {
         let inputs = kernel.input_dtypes().count();
         let mut schedule = Self { sources: inputs + positions, ..Self::default() };
         let mut values = SmallVec::<[Value; 16]>::with_capacity(kernel.nodes.len());
-        for node in &kernel.nodes {
+        let mut uses = SmallVec::<[u32; 16]>::from_elem(0, kernel.nodes.len());
+        kernel.nodes.iter().flat_map(|node| &node.args).chain(&kernel.outputs).for_each(|&id| uses[id as usize] += 1);
+        for (node, uses) in kernel.nodes.iter().zip(uses) {
+            let first_new = schedule.next_slot();
             let args: SmallVec<[Value; 3]> = node.args.iter().map(|&id| values[id as usize]).collect();
             let dtype_of = |arg: usize| kernel.node(node.args[arg]).dtype;
-            values.push(match node.step {
+            let value = match node.step {
                 Step::Input(input) => {
                     let raw = uniform(input).map_or(Value::Varying(input), |bits| Value::Uniform(bits, node.dtype));
                     schedule.route(Route::copy(node.dtype), node.dtype, &[raw])
@@ -42,17 +45,45 @@ impl Schedule {
                 }
                 Step::Reinterpret => args[0],
                 Step::Op(Primitive::Clip) => schedule.clip(node.dtype, &args),
+                Step::Op(Primitive::Mul) if node.dtype == DType::F32 => schedule.multiply_f32(&args),
                 Step::Op(op) => schedule.emit(Action::Op(op, dtype_of(args.len() - 1)), node.dtype, &args),
                 Step::Custom(_) => unreachable!("`prepare` refuses custom steps"),
-            });
+            };
+            if let Value::Varying(slot) = value
+                && (slot >= first_new || schedule.unshared == Some(slot))
+            {
+                schedule.unshared = (uses == 1).then_some(slot);
+            }
+            values.push(value);
         }
         schedule.outputs = kernel.outputs.iter().map(|&id| schedule.slot(values[id as usize])).collect();
         schedule.assign_registers();
         schedule
     }
 
+    fn next_slot(&self) -> Slot {
+        self.sources + self.instructions.len()
+    }
+
+    /// Extends the last instruction where it can, because a whole route may have a loop of its own.
     fn route(&mut self, route: Route, dtype: DType, args: &[Value]) -> Value {
-        if route.is_copy() { args[0] } else { self.emit(Action::Route(route), dtype, args) }
+        let follows_last =
+            matches!(*args, [Value::Varying(slot)] if self.unshared == Some(slot) && slot + 1 == self.next_slot());
+        let is_absorbed = match self.instructions.last_mut() {
+            _ if route.is_copy() => true,
+            Some(Instruction { action: Action::Route(last), .. }) => follows_last && last.try_append(&route),
+            _ => false,
+        };
+        if is_absorbed { args[0] } else { self.emit(Action::Route(route), dtype, args) }
+    }
+
+    fn multiply_f32(&mut self, args: &[Value]) -> Value {
+        match *args {
+            [x, Value::Uniform(factor, _)] | [Value::Uniform(factor, _), x] => {
+                self.route(Route::scale(f32::from_bits(factor as u32)), DType::F32, &[x])
+            }
+            _ => self.emit(Action::Op(Primitive::Mul, DType::F32), DType::F32, args),
+        }
     }
 
     fn clip(&mut self, dtype: DType, args: &[Value]) -> Value {
@@ -97,18 +128,18 @@ impl Schedule {
 
     fn push(&mut self, action: Action, args: [Slot; 3]) -> Slot {
         self.instructions.push(Instruction { action, args, register: 0 });
-        self.sources + self.instructions.len() - 1
+        self.next_slot() - 1
     }
 
     /// Reuses the register that was freed last, which is still in the cache. No result shares one with its arguments.
     fn assign_registers(&mut self) {
         const NEVER: usize = usize::MAX;
-        let mut last_use = vec![0; self.sources + self.instructions.len()];
+        let mut last_use = SmallVec::<[usize; 16]>::from_elem(0, self.next_slot());
         for (index, instruction) in self.instructions.iter().enumerate() {
             instruction.args.iter().for_each(|&slot| last_use[slot] = index);
         }
         self.outputs.iter().for_each(|&slot| last_use[slot] = NEVER);
-        let mut free = Vec::new();
+        let mut free = SmallVec::<[usize; 8]>::new();
         for index in 0..self.instructions.len() {
             // A splat is written once for all blocks, so its register is never anyone else's.
             let is_splat = |instruction: &Instruction| matches!(instruction.action, Action::Splat(..));

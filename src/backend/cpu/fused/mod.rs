@@ -21,9 +21,38 @@ type Slot = usize;
 #[derive(Default)]
 pub(crate) struct Schedule {
     sources: usize,
-    instructions: Vec<Instruction>,
+    instructions: SmallVec<[Instruction; 2]>,
+    /// While compiling: a result that only one later node uses.
+    unshared: Option<Slot>,
     outputs: SmallVec<[Slot; 4]>,
     pub(super) registers: usize,
+}
+
+impl Schedule {
+    /// Whether the sole output is the first source as it is.
+    pub fn is_identity(&self) -> bool {
+        self.outputs[..] == [0]
+    }
+
+    /// The route, if the whole schedule is one from the first source to a sole output. A stochastic one comes with
+    /// its seed and its offset, to which the second source's positions are to be added.
+    pub fn as_route(&self) -> Option<(&Route, Option<[u64; 2]>)> {
+        let (Instruction { action: Action::Route(route), args: [0, noise, _], .. }, earlier) =
+            self.instructions.split_last()?
+        else {
+            return None;
+        };
+        let action_of = |slot: Slot| Some(&earlier.get(slot.checked_sub(self.sources)?)?.action);
+        let uniform = |slot| if let Action::Splat(bits, _) = *action_of(slot)? { Some(bits) } else { None };
+        let noise = match earlier.last() {
+            None => None,
+            Some(&Instruction { action: Action::Noise, args: [seed, offset, 1], .. }) if *noise != 0 => {
+                Some([uniform(seed)?, uniform(offset)?])
+            }
+            _ => return None,
+        };
+        (self.outputs[..] == [self.sources + earlier.len()]).then_some((route, noise))
+    }
 }
 
 struct Instruction {
@@ -51,7 +80,7 @@ impl Action {
             match *self {
                 Self::Splat(..) => {}
                 Self::Route(ref route) => route.run(block, spare),
-                Self::Op(op, dtype) => ops::run(op, dtype, block),
+                Self::Op(op, dtype) => ops::run(op, dtype, &block),
                 Self::Noise => {
                     let [seed, offset, positions] = block.args.map(<*const u8>::cast::<u64>);
                     let positions = std::slice::from_raw_parts(positions, block.len);

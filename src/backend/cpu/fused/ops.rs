@@ -10,7 +10,7 @@ use crate::program::Primitive::{self, *};
 ///
 /// # Safety
 /// The promises of [`Block`], for the primitive's types.
-pub(crate) unsafe fn run(op: Primitive, dtype: DType, block: Block) {
+pub(crate) unsafe fn run(op: Primitive, dtype: DType, block: &Block) {
     // SAFETY: each arm reads and writes the primitive's types, or others of the same size.
     unsafe {
         match (op, dtype) {
@@ -31,11 +31,11 @@ pub(crate) unsafe fn run(op: Primitive, dtype: DType, block: Block) {
 
 /// For operations that no instruction set vectorises, so that they are compiled once.
 #[inline(always)]
-fn scalar(block: Block) -> Block {
-    Block { simd: Simd::PORTABLE, ..block }
+fn scalar(block: &Block) -> Block {
+    Block { simd: Simd::PORTABLE, ..*block }
 }
 
-unsafe fn integer(op: Primitive, dtype: DType, block: Block) {
+unsafe fn integer(op: Primitive, dtype: DType, block: &Block) {
     // SAFETY: passed on from the caller. Where the sign makes no difference, one loop serves both types of a size.
     unsafe {
         match op {
@@ -74,7 +74,7 @@ unsafe fn integer(op: Primitive, dtype: DType, block: Block) {
     }
 }
 
-unsafe fn float(op: Primitive, dtype: DType, block: Block) {
+unsafe fn float(op: Primitive, dtype: DType, block: &Block) {
     // SAFETY: passed on from the caller.
     unsafe {
         with_type!(dtype, T: [DType::F32 => f32, _ => f64] {
@@ -110,7 +110,7 @@ unsafe fn float(op: Primitive, dtype: DType, block: Block) {
     }
 }
 
-unsafe fn transcendental_f32(op: Primitive, block: Block) {
+unsafe fn transcendental_f32(op: Primitive, block: &Block) {
     // SAFETY: passed on from the caller.
     unsafe {
         match op {
@@ -133,7 +133,7 @@ unsafe fn transcendental_f32(op: Primitive, block: Block) {
 }
 
 /// Reducing a huge angle takes many more digits of π. Such angles are rare, so they go one at a time.
-unsafe fn redo_large_angles(block: Block, function: fn(f32) -> f32) {
+unsafe fn redo_large_angles(block: &Block, function: fn(f32) -> f32) {
     use std::slice::{from_raw_parts, from_raw_parts_mut};
     // SAFETY: the caller has just computed a block of `f32` from another.
     let (angles, results) =
@@ -147,7 +147,7 @@ unsafe fn redo_large_angles(block: Block, function: fn(f32) -> f32) {
     }
 }
 
-unsafe fn transcendental_f64(op: Primitive, block: Block) {
+unsafe fn transcendental_f64(op: Primitive, block: &Block) {
     let function: fn(f64) -> f64 = match op {
         // SAFETY: passed on from the caller.
         Pow => return unsafe { map!(scalar(block), |x: f64, y: f64| libm::pow(x, y)) },

@@ -14,7 +14,7 @@ use super::{Engine, device::address, flat::Pass};
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Access, Loop, Plan, Track};
-use crate::program::{Primitive, Step};
+
 use smallvec::SmallVec;
 use tiling::Tiling;
 use worker::Worker;
@@ -51,15 +51,6 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         let Track { bits, offset, .. } = plan.tracks[index];
         Window { base: bases[index], bits, start: offset, strides: [0, 0, 1] }
     };
-    if let Some(route) = sole_route(job) {
-        // SAFETY: both tracks are contiguous, and either the same or apart.
-        unsafe {
-            Pass { route: &route, noise: None, from: first(0).address(), to: first(1).address() }
-                .run(engine, plan.len())
-        };
-        return Ok(());
-    }
-
     let uniform = |input: usize| {
         is_uniform(&plan.tracks[input]).then(|| {
             let (window, mut word) = (first(input), 0u64);
@@ -71,6 +62,17 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
             }
         })
     };
+    let schedule = Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform);
+    if is_plain(plan) {
+        let copy = Route::copy(job.kernel.nodes[0].dtype);
+        if let Some((route, noise)) = if schedule.is_identity() { Some((&copy, None)) } else { schedule.as_route() } {
+            let noise = noise.map(|[seed, offset]| [seed, offset.wrapping_add(plan.positions()[0].offset as u64)]);
+            // SAFETY: both tracks are contiguous, and either the same or apart.
+            unsafe { Pass { route, noise, from: first(0).address(), to: first(1).address() }.run(engine, plan.len()) };
+            return Ok(());
+        }
+    }
+
     let bits: usize = plan.operands().iter().filter(|track| !is_uniform(track)).map(|track| track.bits as usize).sum();
     let bytes = plan.len().saturating_mul(bits) / 8;
     let (is_large, in_place) = (engine.streams(bytes), inputs > 0 && bases[0] == bases[inputs]);
@@ -78,11 +80,15 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         engine,
         plan,
         bases: &bases,
-        schedule: Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform),
+        schedule,
         tiling: Tiling::new(
             plan,
             &engine.policy,
-            if is_large { engine.policy.stream_block_len } else { engine.policy.block_len },
+            if is_large && !matches!(plan.kind, Loop::Tiled { .. }) {
+                engine.policy.stream_block_len
+            } else {
+                engine.policy.block_len
+            },
         ),
         is_large,
         in_place,
@@ -99,23 +105,8 @@ fn is_uniform(track: &Track) -> bool {
     track.strides.iter().all(|&stride| stride == 0)
 }
 
-/// A plain copy, cast or clip of contiguous whole bytes needs no evaluator, and so allocates nothing.
-fn sole_route(job: &Job<'_>) -> Option<Route> {
-    let is_plain = |track: &Track| track.access == Access::Contiguous && track.bits >= 8;
-    let (nodes, plan) = (&job.kernel.nodes, job.plan);
-    if plan.kind != Loop::Flat
-        || plan.tracks.len() != 2
-        || plan.inputs().len() != 1
-        || !plan.tracks.iter().all(is_plain)
-    {
-        return None;
-    }
-    let (from, last) = (nodes[0].dtype, job.kernel.node(job.kernel.outputs[0]));
-    let scalar = |id| if let Step::Scalar(index) = job.kernel.node(id).step { Some(job.scalars[index]) } else { None };
-    match (&last.step, last.args.as_slice()) {
-        (Step::Input(_), _) => Some(Route::copy(from)),
-        (&Step::Cast(conversion), [0]) => Some(Route::cast(from, last.dtype, conversion)),
-        (Step::Op(Primitive::Clip), &[0, min, max]) => Some(Route::clip(from, [scalar(min)?, scalar(max)?])),
-        _ => None,
-    }
+/// One input and one output of whole bytes, and any position, all in step.
+fn is_plain(plan: &Plan) -> bool {
+    let is_plain = |track: &Track| track.access == Access::Contiguous && track.bits != 4;
+    plan.kind == Loop::Flat && plan.inputs().len() == 1 && plan.outputs().len() == 1 && plan.tracks.iter().all(is_plain)
 }

@@ -44,6 +44,12 @@ impl<'a> Operand<'a> {
         !self.staging.is_empty()
     }
 
+    /// Prefetches as much of the next tile as `len` elements are of this one.
+    #[inline(always)]
+    fn look_ahead(&mut self, simd: Simd, len: usize) {
+        self.ahead.advance(simd, len * self.home.size());
+    }
+
     fn enter(&mut self, task: &Task<'_>, tile: &Tile) {
         self.home = task.tiling.window(tile, self.track, self.base);
         self.window = self.home;
@@ -54,15 +60,15 @@ impl<'a> Operand<'a> {
     }
 }
 
-/// Prefetches an input's next tile, a little after each block. Hardware does not follow runs as short as a tile's.
+/// Prefetches an input's next tile, a little at a time. Hardware does not follow runs as short as a tile's.
 #[derive(Default)]
 struct Lookahead {
     run: usize,
     pitch: isize,
     run_bytes: usize,
     runs_left: usize,
-    /// Bytes of the current run that have been asked for.
-    done: usize,
+    /// Bytes that may be asked for. It goes below zero, because runs are asked for whole.
+    credit: isize,
 }
 
 impl Lookahead {
@@ -72,22 +78,19 @@ impl Lookahead {
             [_, 1, pitch] => (pitch, columns, rows),
             _ => return Self::default(),
         };
-        let (bits, start) = (window.bits as usize, window.address().addr());
-        // A run that starts within a line ends within one more.
-        let run_bytes = run_len * bits / 8 + start % LINE;
-        Self { run: start, pitch: pitch.wrapping_mul(bits as isize) / 8, run_bytes, runs_left, done: 0 }
+        let (run, run_bytes) = (window.address().addr(), (run_len * window.bits as usize).div_ceil(8));
+        Self { run, pitch: pitch.wrapping_mul(window.bits as isize) / 8, run_bytes, runs_left, credit: 0 }
     }
 
-    #[inline]
-    fn advance(&mut self, simd: Simd, mut bytes: usize) {
-        while bytes > 0 && self.runs_left > 0 {
-            let step = (self.run_bytes - self.done).min(bytes.next_multiple_of(LINE));
-            prefetch(simd, std::ptr::without_provenance(self.run.wrapping_add(self.done)), step);
-            (bytes, self.done) = (bytes.saturating_sub(step), self.done + step);
-            if self.done == self.run_bytes {
-                (self.run, self.runs_left, self.done) =
-                    (self.run.wrapping_add_signed(self.pitch), self.runs_left - 1, 0);
-            }
+    #[inline(always)]
+    fn advance(&mut self, simd: Simd, bytes: usize) {
+        self.credit += bytes as isize;
+        while self.credit > 0 && self.runs_left > 0 {
+            // A run that starts within a line may end within one more.
+            let head = self.run % LINE;
+            prefetch(simd, std::ptr::without_provenance(self.run - head), head + self.run_bytes);
+            self.run = self.run.wrapping_add_signed(self.pitch);
+            (self.runs_left, self.credit) = (self.runs_left - 1, self.credit - self.run_bytes as isize);
         }
     }
 }
@@ -176,9 +179,7 @@ impl<'a> Worker<'a> {
         unsafe {
             for (source, register) in self.sources.iter_mut().zip(&mut self.registers) {
                 let window = source.window.moved(corner);
-                if task.is_large && task.is_tiled() {
-                    source.ahead.advance(simd, len * window.size() * 5 / 4);
-                } else if task.is_large && window.bits != 0 && window.strides[2] == 1 {
+                if task.is_large && !task.is_tiled() && window.bits != 0 && window.strides[2] == 1 {
                     prefetch(
                         simd,
                         window.address().wrapping_add(task.engine.policy.prefetch_bytes),
@@ -199,14 +200,33 @@ impl<'a> Worker<'a> {
                 }
             }
             self.evaluator.run(len);
+            let mut unpaced = if task.is_large && task.is_tiled() { len } else { 0 };
             for output in &self.outputs {
                 let (window, result) = (output.window.moved(corner), self.evaluator.output(output.number).cast_mut());
                 let streams = task.streams && !output.is_staged();
                 match window.as_block(extent) {
                     Some(block) if block == result => {}
                     Some(block) if streams => simd.stream(result, block, len * window.size()),
+                    // Reads and writes overlap only if they are asked for in turns.
+                    None if streams
+                        && unpaced > 0
+                        && window.bits >= 8
+                        && window.strides[2] == 1
+                        && extent[0] == 1
+                        && extent[2] * window.size() >= LINE =>
+                    {
+                        let bytes = extent[2] * window.size();
+                        for row in 0..extent[1] {
+                            self.sources.iter_mut().for_each(|source| source.look_ahead(simd, extent[2]));
+                            simd.stream(result.add(row * bytes), window.moved([0, row, 0]).address(), bytes);
+                        }
+                        unpaced = 0;
+                    }
                     _ => copy(simd, Window::dense(result, window.size(), extent), window, extent, streams),
                 }
+            }
+            if unpaced > 0 {
+                self.sources.iter_mut().for_each(|source| source.look_ahead(simd, unpaced));
             }
         }
     }

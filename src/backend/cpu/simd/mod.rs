@@ -7,7 +7,7 @@
 #[path = "neon.rs"]
 mod arch;
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-#[path = "x86.rs"]
+#[path = "x86/mod.rs"]
 mod arch;
 #[cfg(not(any(
     all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"),
@@ -18,6 +18,7 @@ mod arch;
 #[cfg(feature = "std")]
 mod transpose;
 
+use super::cast::Stage;
 use arch::Level;
 use core::mem::MaybeUninit;
 #[cfg(feature = "std")]
@@ -114,6 +115,9 @@ fn fill_portable<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: im
 ///
 /// Whoever runs a kernel promises that the pointers it uses are aligned and valid for that many elements of the
 /// kernel's types, and that `out` overlaps no argument.
+///
+/// Pass it by reference. A copy reads several fresh fields at once, and such a load waits for all earlier stores,
+/// streamed ones included.
 #[derive(Clone, Copy)]
 pub(crate) struct Block {
     pub simd: Simd,
@@ -131,7 +135,8 @@ impl Block {
 /// Applies `|a: A, b: B| result` to a [`Block`]. Needs an `unsafe` block that keeps the promises made there.
 macro_rules! map {
     ($block:expr, |$($arg:ident: $type:ty),+| $result:expr) => {{
-        let $crate::backend::cpu::simd::Block { simd, args: [$($arg,)+ ..], out, len } = $block;
+        let block: &$crate::backend::cpu::simd::Block = &$block;
+        let $crate::backend::cpu::simd::Block { simd, args: [$($arg,)+ ..], out, len } = *block;
         simd.fill(out.cast(), len, #[inline(always)] move |index| {
             $(let $arg = $arg.cast::<$type>().add(index).read();)+
             $result
@@ -161,24 +166,41 @@ macro_rules! with_type {
 }
 pub(crate) use with_type;
 
+/// How to go through memory that is too large for the caches.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Streaming {
+    /// How far ahead to ask for the source.
+    pub prefetch_bytes: usize,
+    /// The parts of the range to work on in turns.
+    pub fronts: usize,
+}
+
+impl Streaming {
+    /// Visits each of `0..len` once, going round the fronts.
+    #[inline(always)]
+    pub fn order(self, len: usize) -> impl Iterator<Item = usize> {
+        // An odd distance keeps the fronts out of each other's cache sets.
+        let (apart, mut turn, mut next) = (len.div_ceil(self.fronts) | 1, 0, 0);
+        (0..len).map(move |_| {
+            if next >= len {
+                turn += 1;
+                next = turn;
+            }
+            next += apart;
+            next - apart
+        })
+    }
+}
+
 /// The kernels that an instruction set may have by hand. Each returns `false`, having done nothing, if it has not.
 ///
 /// The `unsafe` ones ask for the promises of [`Block`].
 #[allow(unused_variables)]
 pub(crate) trait Native: Copy {
-    unsafe fn f16_to_f32(self, block: Block) -> bool {
-        false
-    }
-
-    unsafe fn f32_to_f16(self, block: Block) -> bool {
-        false
-    }
-
-    unsafe fn f32_to_minifloat(self, block: Block, encoder: &super::cast::Encoder) -> bool {
-        false
-    }
-
-    unsafe fn minifloat_to_bf16(self, block: Block, decoder: &super::cast::Decoder) -> bool {
+    /// Runs these stages as one loop, on a block of any length. With none, it copies `block.len` bytes.
+    ///
+    /// Given `streaming`, it writes as [`Self::stream`] does.
+    unsafe fn convert(self, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
         false
     }
 
@@ -206,24 +228,36 @@ pub(crate) trait Native: Copy {
     }
 }
 
-/// Runs `convert` on whole groups of `N`, and on a padded copy of the rest, so that position cannot affect a result.
+/// The elements that a hand-written loop takes at a time.
+#[allow(dead_code, reason = "portable builds have no hand-written kernels")]
+const GROUP: usize = 32;
+
+/// Calls `convert(from, to, groups, streaming)` on whole groups, and on padded copies of the ends, so that position
+/// cannot affect a result. Where `streaming` is passed on, `to` starts a cache line.
 ///
 /// # Safety
-/// The promises of [`Block`], for `A` and `T`. All zeros must be a valid `A`.
+/// The promises of [`Block`], for elements of these `sizes`.
 #[allow(dead_code, reason = "portable builds have no hand-written kernels")]
-#[inline(always)]
-unsafe fn in_groups<A, T, const N: usize>(block: Block, convert: impl Fn(*const A, *mut T)) {
-    let (from, to, whole) = (block.args[0].cast::<A>(), block.out.cast::<T>(), block.len / N * N);
+unsafe fn in_groups(
+    block: &Block,
+    [from_size, to_size]: [usize; 2],
+    streaming: Option<Streaming>,
+    convert: &dyn Fn(*const u8, *mut u8, usize, Option<Streaming>),
+) {
+    let (from, to) = (block.args[0], block.out);
+    let head = if streaming.is_some() { (to.addr().wrapping_neg() % LINE / to_size).min(block.len) } else { 0 };
+    let groups = (block.len - head) / GROUP;
     // SAFETY: every access lies within the block's `len` elements or within the two local groups.
     unsafe {
-        for group in 0..block.len / N {
-            convert(from.add(group * N), to.add(group * N));
-        }
-        if whole < block.len {
-            let (mut padded, mut result) = (MaybeUninit::<[A; N]>::zeroed(), MaybeUninit::<[T; N]>::uninit());
-            from.add(whole).copy_to_nonoverlapping(padded.as_mut_ptr().cast(), block.len - whole);
-            convert(padded.as_ptr().cast(), result.as_mut_ptr().cast());
-            to.add(whole).copy_from_nonoverlapping(result.as_ptr().cast(), block.len - whole);
+        convert(from.add(head * from_size), to.add(head * to_size), groups, streaming);
+        for mut end in [0..head, head + groups * GROUP..block.len] {
+            while !end.is_empty() {
+                let (mut padded, mut result, len) = ([0u64; GROUP], [0u64; GROUP], end.len().min(GROUP));
+                from.add(end.start * from_size).copy_to_nonoverlapping(padded.as_mut_ptr().cast(), len * from_size);
+                convert(padded.as_ptr().cast(), result.as_mut_ptr().cast(), 1, None);
+                to.add(end.start * to_size).copy_from_nonoverlapping(result.as_ptr().cast(), len * to_size);
+                end.start += len;
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ fn evaluate(simd: Simd, op: Primitive, x: &[f32], y: &[f32]) -> Vec<f32> {
     let mut results = vec![0.0; x.len()];
     let args = [x, y, y].map(|arg| arg[..x.len()].as_ptr().cast());
     // SAFETY: all are `f32` and of one length.
-    unsafe { ops::run(op, DType::F32, Block { simd, args, out: results.as_mut_ptr().cast(), len: x.len() }) };
+    unsafe { ops::run(op, DType::F32, &Block { simd, args, out: results.as_mut_ptr().cast(), len: x.len() }) };
     results
 }
 

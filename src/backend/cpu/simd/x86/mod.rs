@@ -1,0 +1,184 @@
+//! x86-64. The AVX-512 level widens the compiler's loops and shares the hand-written AVX2 kernels.
+
+mod direct;
+
+use super::{Block, LINE, Native, Simd, Streaming, fill_loop, fill_portable};
+use crate::backend::cpu::cast::Stage;
+use core::arch::x86_64::*;
+use core::mem::MaybeUninit;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    Portable,
+    Avx2,
+    Avx512,
+}
+
+#[cfg(feature = "std")]
+macro_rules! has {
+    ($($feature:tt),+) => { $(std::is_x86_feature_detected!($feature))&&+ };
+}
+#[cfg(not(feature = "std"))]
+macro_rules! has {
+    ($($feature:tt),+) => { cfg!(all($(target_feature = $feature),+)) };
+}
+
+impl Level {
+    pub const ALL: &[Self] = &[Self::Portable, Self::Avx2, Self::Avx512];
+
+    #[inline(always)]
+    pub fn is_present(self) -> bool {
+        let has_avx2 = || has!("avx2", "f16c", "fma");
+        match self {
+            Self::Portable => true,
+            Self::Avx2 => has_avx2(),
+            Self::Avx512 => has_avx2() && has!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+        }
+    }
+
+    /// Without `std` the level is known when compiling, which lets the other levels' code be dropped.
+    #[inline(always)]
+    fn fixed(self) -> Self {
+        match self {
+            _ if cfg!(feature = "std") => self,
+            _ if Self::Avx512.is_present() => Self::Avx512,
+            _ if Self::Avx2.is_present() => Self::Avx2,
+            _ => Self::Portable,
+        }
+    }
+
+    #[cfg(feature = "std")]
+    pub fn name(self) -> &'static str {
+        ["portable", "avx2", "avx512"][self as usize]
+    }
+}
+
+/// # Safety
+/// `level` must be present.
+#[inline(always)]
+pub(super) unsafe fn fill<T, const N: usize>(
+    level: Level,
+    out: &mut [[MaybeUninit<T>; N]],
+    element: impl Fn(usize, usize) -> T,
+) {
+    #[target_feature(enable = "avx2,f16c,fma")]
+    fn avx2<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: impl Fn(usize, usize) -> T) {
+        fill_loop(out, element);
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl")]
+    fn avx512<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: impl Fn(usize, usize) -> T) {
+        fill_loop(out, element);
+    }
+
+    // SAFETY: the level has the features that its function enables.
+    unsafe {
+        match level.fixed() {
+            Level::Portable => fill_portable(out, element),
+            Level::Avx2 => avx2(out, element),
+            Level::Avx512 => avx512(out, element),
+        }
+    }
+}
+
+impl Simd {
+    #[inline(always)]
+    fn has_avx2(self) -> bool {
+        self.0.fixed() != Level::Portable
+    }
+}
+
+impl Native for Simd {
+    #[inline]
+    unsafe fn convert(self, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
+        // SAFETY: the caller vouches for the block, and the level for the instructions.
+        self.has_avx2() && unsafe { direct::convert(stages, block, streaming) }
+    }
+
+    fn can_stream(self) -> bool {
+        self.has_avx2()
+    }
+
+    #[inline]
+    unsafe fn stream(self, from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: the caller vouches for the ranges, and the level for the instructions.
+        unsafe { if self.has_avx2() { stream(from, to, bytes) } else { to.copy_from_nonoverlapping(from, bytes) } }
+    }
+
+    fn fence(self) {
+        // SAFETY: SSE is part of the target.
+        unsafe { _mm_sfence() }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: SSE is part of the target, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[cfg(feature = "std")]
+    unsafe fn transpose(self, matrix: super::Transposition) -> bool {
+        #[target_feature(enable = "avx2")]
+        unsafe fn transpose(matrix: super::Transposition) -> bool {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { matrix.run::<__m256i>() || matrix.run::<__m128i>() }
+        }
+        // SAFETY: as above, and the level has the instructions.
+        self.has_avx2() && unsafe { transpose(matrix) }
+    }
+}
+
+/// Only whole lines are streamed: a part of one would cost more than the read that streaming saves.
+#[target_feature(enable = "avx2")]
+unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
+    let head = (to.addr().wrapping_neg() % LINE).min(bytes);
+    let lines = (bytes - head) / LINE;
+    let end = head + lines * LINE;
+    // SAFETY: the caller gives two valid ranges that do not overlap, and the streamed stores are aligned.
+    unsafe {
+        for line in 0..lines {
+            for at in [head + line * LINE, head + line * LINE + 32] {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()));
+            }
+        }
+        if lines * LINE < bytes {
+            to.copy_from_nonoverlapping(from, head);
+            to.add(end).copy_from_nonoverlapping(from.add(end), bytes - end);
+        }
+    }
+}
+
+#[cfg(feature = "std")]
+macro_rules! lanes {
+    ($vector:ty, $count:literal, |$from:ident, $apart:pat_param| $load:expr, $($size:pat => $low:ident $high:ident),+) => {
+        impl super::transpose::Lanes for $vector {
+            const COUNT: usize = $count;
+
+            #[inline(always)]
+            unsafe fn load($from: *const u8, $apart: isize) -> Self {
+                // SAFETY: the caller vouches for the memory and the instruction set.
+                unsafe { $load }
+            }
+
+            #[inline(always)]
+            unsafe fn zip<const SIZE: usize>(self, other: Self) -> [Self; 2] {
+                // SAFETY: the caller vouches for the instruction set.
+                unsafe {
+                    match SIZE {
+                        $($size => [$low(self, other), $high(self, other)],)+
+                    }
+                }
+            }
+        }
+    };
+}
+
+#[cfg(feature = "std")]
+lanes!(__m128i, 1, |from, _| _mm_loadu_si128(from.cast()),
+    1 => _mm_unpacklo_epi8 _mm_unpackhi_epi8, 2 => _mm_unpacklo_epi16 _mm_unpackhi_epi16,
+    4 => _mm_unpacklo_epi32 _mm_unpackhi_epi32, _ => _mm_unpacklo_epi64 _mm_unpackhi_epi64);
+
+#[cfg(feature = "std")]
+lanes!(__m256i, 2, |from, apart| _mm256_loadu2_m128i(from.offset(apart).cast(), from.cast()),
+    1 => _mm256_unpacklo_epi8 _mm256_unpackhi_epi8, 2 => _mm256_unpacklo_epi16 _mm256_unpackhi_epi16,
+    4 => _mm256_unpacklo_epi32 _mm256_unpackhi_epi32, _ => _mm256_unpacklo_epi64 _mm256_unpackhi_epi64);
