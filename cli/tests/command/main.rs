@@ -1,0 +1,12 @@
+//! The command, run as a user runs it.
+
+mod casts;
+#[path = "../../../tests/common/mod.rs"]
+mod common;
+mod devices;
+mod refusals;
+#[cfg(unix)]
+mod safety;
+mod scaled;
+mod shards;
+mod support;
