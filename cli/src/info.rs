@@ -1,26 +1,17 @@
 //! `castiron info`: what this machine offers, and how to get what it lacks.
 
-use castiron::{Device, Error, cuda};
+use castiron::{Device, Error};
 use std::fmt::Write;
-
-/// The back ends that are Cargo features, and whether this build has them.
-const OPTIONAL: [(&str, bool); 2] = [("wgpu", cfg!(feature = "wgpu")), ("opencl", cfg!(feature = "opencl"))];
 
 pub fn report() -> String {
     let mut table = Table(format!("{}\n", crate::VERSION));
     table.row("cpu", Ok(Device::cpu().description()));
-    table.row("CUDA driver", cuda::driver_version().map(|version| format!("supports CUDA {version}")));
-    table.row("NVRTC", cuda::compiler().map(|(version, path)| format!("{version}, {}", path.display())));
-    if cfg!(feature = "nvcc") {
-        table.row("nvcc", Ok("the common kernels were compiled into this build".into()));
-    }
-    // Where there is no GPU, the first one's error says why.
-    for index in 0..cuda::device_count().unwrap_or(0).max(1) {
-        table.row(&format!("cuda:{index}"), Device::cuda(index).map(|device| device.description()));
-    }
-    for (kind, is_built) in OPTIONAL {
-        table.devices(kind, is_built);
-    }
+    #[cfg(feature = "cuda")]
+    table.cuda();
+    #[cfg(not(feature = "cuda"))]
+    table.devices("cuda", false);
+    table.devices("wgpu", cfg!(feature = "wgpu"));
+    table.devices("opencl", cfg!(feature = "opencl"));
     table.row("auto", Ok(Device::auto().to_string()));
     table.0
 }
@@ -47,6 +38,20 @@ impl Table {
     fn missing(&mut self, label: &str, reason: &str, remedy: &str) {
         self.line(label, &format!("unavailable: {reason}"));
         self.line("", &format!("fix: {remedy}"));
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda(&mut self) {
+        use castiron::cuda;
+        self.row("CUDA driver", cuda::driver_version().map(|version| format!("supports CUDA {version}")));
+        self.row("NVRTC", cuda::compiler().map(|(version, path)| format!("{version}, {}", path.display())));
+        if cfg!(feature = "nvcc") {
+            self.line("nvcc", "the common kernels were compiled into this build");
+        }
+        // Where there is no GPU, the first one's error says why.
+        for index in 0..cuda::device_count().unwrap_or(0).max(1) {
+            self.row(&format!("cuda:{index}"), Device::cuda(index).map(|device| device.description()));
+        }
     }
 
     fn devices(&mut self, kind: &str, is_built: bool) {

@@ -16,7 +16,8 @@ fn floats_are_converted_and_all_else_is_kept() {
         raw("fp6", "F6_E2M3", &[8], &[1, 2, 3, 4, 5, 6]),
         vector("already", &[bf16::from_bits(0x7f81)]),
     ];
-    let floats = [vector("z \"ü\"", &long), tensor("scalar", &[], &[1.00390626f64]), tensor::<f16>("empty", &[0, 3], &[])];
+    let floats =
+        [vector("z \"ü\"", &long), tensor("scalar", &[], &[1.00390626f64]), tensor::<f16>("empty", &[0, 3], &[])];
     let rounded: Vec<_> = long.iter().map(|&value| bf16::from_f32(value)).collect();
     let expected = [
         vector("z \"ü\"", &rounded),
@@ -50,7 +51,8 @@ fn the_data_keeps_its_order_unless_that_would_misalign_it() {
 
 #[test]
 fn every_type_of_safetensors_is_written_and_every_float_is_read() {
-    let names = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 F8_E4M3 F8_E5M2 F8_E4M3FNUZ F8_E5M2FNUZ F8_E8M0 F4";
+    let names =
+        "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 F8_E4M3 F8_E5M2 F8_E4M3FNUZ F8_E5M2FNUZ F8_E8M0 F4";
     let values = vector("x", &[0.5f32, 1.0, 2.0, 4.0]);
     let scratch = Scratch::with(std::slice::from_ref(&values));
     for name in names.split(' ') {
@@ -92,7 +94,8 @@ fn rounding_overflow_and_clip_apply() {
 
 #[test]
 fn globs_choose_tensors() {
-    let scratch = Scratch::with(&["a.0.weight", "a.0.bias", "a.1.weight", "b.weight"].map(|name| vector(name, &[1f32])));
+    let scratch =
+        Scratch::with(&["a.0.weight", "a.0.bias", "a.1.weight", "b.weight"].map(|name| vector(name, &[1f32])));
     scratch.convert("in out --to f16 --only a.* --only b.weigh? --skip *.bias --skip a.[1-9].*");
     let dtypes: Vec<_> = scratch.load("out").tensors.into_iter().map(|tensor| tensor.dtype).collect();
     assert_eq!(dtypes, ["F16", "F32", "F32", "F16"]);

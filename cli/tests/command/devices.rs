@@ -9,13 +9,14 @@ fn info_lists_every_device() {
     for device in devices() {
         assert_has(&report, &format!("\n{device:13}{}\n", device.description()));
     }
-    assert_has(&report, "\nCUDA driver ");
 }
 
 #[test]
+#[cfg(feature = "cuda")]
 fn info_says_how_to_get_what_is_missing() {
     let report = succeed(Scratch::new().command("info").env("CASTIRON_NVRTC", "off"));
     assert_has(&report, "NVRTC        unavailable: CASTIRON_NVRTC is `off`\n             fix: run `pip install ");
+    assert_has(&report, "\nCUDA driver ");
     if !cfg!(feature = "wgpu") {
         assert_has(&report, "cargo install castiron-cli --features wgpu");
     }
@@ -45,8 +46,8 @@ fn a_failing_gpu_leaves_the_output_alone() {
         ("CUDASIM_DEVICES", "0", "the driver finds 0 GPUs"),
         ("CUDASIM_DRIVER", "11080", "it supports CUDA 11.8"),
         ("CUDASIM_MEMORY", "1000000", "cannot allocate"),
-        ("CUDASIM_FAIL", "cuLaunchKernel:2", "out of memory"),
-        ("CUDASIM_FAIL", "cuMemcpy:4", "out of memory"),
+        ("CUDASIM_FAIL", "cuLaunchKernel:2", "OUT_OF_MEMORY"),
+        ("CUDASIM_FAIL", "cuMemcpy:4", "OUT_OF_MEMORY"),
     ];
     for (variable, value, message) in faults {
         scratch.fails(scratch.converting("in out --to f16 --device cuda").env(variable, value), 1, message);

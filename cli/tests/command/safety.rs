@@ -40,7 +40,11 @@ fn a_signal_leaves_the_old_output_and_no_litter() {
     save_sparse(&scratch, "model/b.safetensors", [1 << 15, 1 << 15]);
     let small = scratch.read("model/a.safetensors");
     scratch.write("old", "old");
-    let runs = [("model/b.safetensors old", "", libc::SIGINT), ("model model", "model", libc::SIGTERM), ("model fresh", "", libc::SIGINT)];
+    let runs = [
+        ("model/b.safetensors old", "", libc::SIGINT),
+        ("model model", "model", libc::SIGTERM),
+        ("model fresh", "", libc::SIGINT),
+    ];
     for (paths, folder, signal) in runs {
         let child = start(&scratch, &format!("{paths} --to fp4"), folder);
         send(&child, signal);
@@ -105,7 +109,9 @@ fn special_files_are_neither_read_nor_replaced() {
 #[test]
 fn closed_streams_are_no_failure() {
     let scratch = Scratch::with(&[vector("x", &[1f32])]);
-    for (arguments, code) in [("convert in out --to f16 --device cpu", 0), ("--help", 0), ("convert none out --to f16", 1)] {
+    for (arguments, code) in
+        [("convert in out --to f16 --device cpu", 0), ("--help", 0), ("convert none out --to f16", 1)]
+    {
         let (_, writer) = std::io::pipe().unwrap();
         let status = scratch.command(arguments).stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap();
         assert_eq!(status.code(), Some(code), "{arguments}");

@@ -29,7 +29,8 @@ fn check_against_the_library(shape: &[usize], device: &Device) {
     for (target, scheme) in cases {
         let expected = whole.quantize(scheme).unwrap();
         scratch.convert(&format!("in out --to {target} --ranks 2,3 --device {device}"));
-        let parts = [expected.elements(), expected.scales()].map(|part| (part.shape().to_vec(), part.to_bytes().unwrap()));
+        let parts =
+            [expected.elements(), expected.scales()].map(|part| (part.shape().to_vec(), part.to_bytes().unwrap()));
         let parts = parts.into_iter().chain(expected.tensor_scale().map(|scale| (vec![], scale.to_bytes().unwrap())));
         let written = scratch.load("out").tensors.into_iter().map(|tensor| (tensor.shape, tensor.bytes));
         assert!(written.eq(parts), "{shape:?} to {target} on {device}");
@@ -74,7 +75,8 @@ fn version_1_files_open() {
 
         scratch.convert(&format!("out again --to {format}"));
         let again = scratch.load("again");
-        let outline = |tensors: Vec<Stored>| tensors.into_iter().map(|t| (t.name, t.dtype, t.shape)).collect::<Vec<_>>();
+        let outline =
+            |tensors: Vec<Stored>| tensors.into_iter().map(|t| (t.name, t.dtype, t.shape)).collect::<Vec<_>>();
         assert_eq!((outline(again.tensors), again.metadata), (outline(tensors), metadata));
     }
 }
@@ -90,7 +92,8 @@ fn a_later_layout_is_refused() {
 
 #[test]
 fn only_matrices_are_quantised_and_the_worst_is_listed_first() {
-    let kept = [vector("norm", &[1f32; 2]), tensor("conv", &[1, 1, 2], &[1f32; 2]), tensor("a.bias", &[1, 2], &[1f32; 2])];
+    let kept =
+        [vector("norm", &[1f32; 2]), tensor("conv", &[1, 1, 2], &[1f32; 2]), tensor("a.bias", &[1, 2], &[1f32; 2])];
     let matrices = [("exact", [6f32, 3.0]), ("rounded", [4.0, 1.25]), ("broken", [1.0, f32::NAN]), ("zero", [0.0; 2])];
     let scratch = Scratch::with(&[&kept[..], &matrices.map(|(name, values)| tensor(name, &[1, 2], &values))].concat());
     let summary = scratch.convert("in out --to mxfp4");

@@ -81,7 +81,11 @@ impl Scratch {
         let (mut entries, mut data) = (vec![format!(r#""__metadata__":{metadata}"#)], Vec::new());
         for Stored { name, dtype, shape, bytes } in tensors {
             let offsets = [data.len(), data.len() + bytes.len()];
-            entries.push(format!("{}:{}", json!(name), json!({"dtype": dtype, "shape": shape, "data_offsets": offsets})));
+            entries.push(format!(
+                "{}:{}",
+                json!(name),
+                json!({"dtype": dtype, "shape": shape, "data_offsets": offsets})
+            ));
             data.extend(bytes);
         }
         self.write(name, file_of(&format!("{{{}}}", entries.join(",")), &data));
@@ -142,7 +146,10 @@ impl Scratch {
 
     /// `castiron convert`, on the CPU unless the arguments name a device.
     pub fn converting(&self, arguments: &str) -> Command {
-        self.command(&format!("convert {arguments} {}", if arguments.contains("--device") { "" } else { "--device cpu" }))
+        self.command(&format!(
+            "convert {arguments} {}",
+            if arguments.contains("--device") { "" } else { "--device cpu" }
+        ))
     }
 
     /// Gives the summary.
