@@ -175,11 +175,15 @@ impl Scratch {
     }
 }
 
-/// Gives the standard output. Nothing may go to standard error, which is no terminal here.
+/// Gives the standard output. A driver may write to standard error, but progress must not: it is no terminal here.
 #[track_caller]
 pub fn succeed(command: &mut Command) -> String {
     let Output { status, stdout, stderr } = command.output().unwrap();
-    assert!(status.success() && stderr.is_empty(), "{command:?}: {status}: {}", String::from_utf8_lossy(&stderr));
+    assert!(
+        status.success() && !stderr.contains(&b'\r'),
+        "{command:?}: {status}: {}",
+        String::from_utf8_lossy(&stderr)
+    );
     String::from_utf8(stdout).unwrap()
 }
 
