@@ -1,4 +1,4 @@
-//! The `nvcc` feature: compiles modules of CUDA source into fat binaries, which the library embeds with `ahead::image!`.
+//! The `nvcc` feature: compiles CUDA modules into fat binaries, which the library embeds with `ahead::image!`.
 
 mod catalog;
 mod nvcc;

@@ -2,7 +2,8 @@
 
 namespace castiron::loops {
 
-// Two 4-bit elements that share a byte are in consecutive lanes, and the first lane writes both. The whole warp calls this.
+// Two 4-bit elements that share a byte are in consecutive lanes, and the first lane writes both. The whole warp calls
+// this.
 CASTIRON_DEVICE void store_nibble(Address address, u32 value, bool has_next, bool is_own) {
     const u64 element = address.element(), next_element = __shfl_down_sync(all_lanes, element, 1);
     const u32 byte = (value & 15) | __shfl_down_sync(all_lanes, value, 1) << 4;
@@ -49,8 +50,8 @@ CASTIRON_DEVICE void gather(const Parameters<params::Gather, V>& p) {
             const int bits = F::template bits_at_run_time<k>(p.scalars);
             if (bits == 4) {
                 store_nibble(places[u].at[k], lanes[u].words[k][0], has_next[u], is_own);
-            } else if (afresh(is_own)) {
-                store_element(bits, places[u].at[k], lanes[u].words[k]);
+            } else {
+                store_element(bits, places[u].at[k], lanes[u].words[k], is_own);
             }
         });
     }

@@ -12,7 +12,9 @@ struct Address {
 
     CASTIRON_DEVICE Address operator+(i32 distance) const { return {base, offset + distance}; }
     CASTIRON_DEVICE u64 element() const { return base + offset; }
-    CASTIRON_DEVICE u64 byte(int bits) const { return bits == 4 ? element() / 2 : base * (bits / 8) + i64(offset) * (bits / 8); }
+    CASTIRON_DEVICE u64 byte(int bits) const {
+        return bits == 4 ? element() / 2 : base * (bits / 8) + i64(offset) * (bits / 8);
+    }
 };
 
 CASTIRON_FN constexpr int words_for(int bits) { return (bits + 31) / 32; }
@@ -20,7 +22,9 @@ CASTIRON_FN constexpr int words_for(int bits) { return (bits + 31) / 32; }
 // `condition ? a : b` that stays one instruction. The compiler would branch, and copy nearby shuffles into both arms.
 CASTIRON_DEVICE u32 choose(bool condition, u32 a, u32 b) {
     u32 chosen;
-    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; selp.u32 %0, %2, %3, p; }" : "=r"(chosen) : "r"(u32(condition)), "r"(a), "r"(b));
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; selp.u32 %0, %2, %3, p; }"
+        : "=r"(chosen)
+        : "r"(u32(condition)), "r"(a), "r"(b));
     return chosen;
 }
 
@@ -31,7 +35,7 @@ CASTIRON_DEVICE bool afresh(bool condition) {
     return copy;
 }
 
-#define CASTIRON_IF(active, load) "{ .reg .pred p; setp.ne.u32 p, " active ", 0; @p " load "; }"
+#define CASTIRON_IF(active, access) "{ .reg .pred p; setp.ne.u32 p, " active ", 0; @p " access "; }"
 
 // Leaves `words` arbitrary unless `active`.
 template <int Bits>
@@ -56,26 +60,29 @@ CASTIRON_DEVICE void load(u32* words, u64 address, u32 active) {
     }
 }
 
-#undef CASTIRON_IF
-
 template <int Bits>
-CASTIRON_DEVICE void store(u64 address, const u32* words) {
+CASTIRON_DEVICE void store(u64 address, const u32* words, u32 active = true) {
     if constexpr (Bits > 128) {
-        store<Bits / 2>(address, words);
-        store<Bits / 2>(address + Bits / 16, words + Bits / 64);
+        store<Bits / 2>(address, words, active);
+        store<Bits / 2>(address + Bits / 16, words + Bits / 64, active);
     } else if constexpr (Bits == 128) {
-        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]),
-                     "r"(words[2]), "r"(words[3]));
+        asm volatile(CASTIRON_IF("%0", "st.global.v4.u32 [%1], {%2, %3, %4, %5}")
+                     :
+                     : "r"(active), "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     } else if constexpr (Bits == 64) {
-        asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]));
+        asm volatile(CASTIRON_IF("%0", "st.global.v2.u32 [%1], {%2, %3}")
+                     :
+                     : "r"(active), "l"(address), "r"(words[0]), "r"(words[1]));
     } else if constexpr (Bits == 32) {
-        asm volatile("st.global.u32 [%0], %1;" ::"l"(address), "r"(words[0]));
+        asm volatile(CASTIRON_IF("%0", "st.global.u32 [%1], %2") : : "r"(active), "l"(address), "r"(words[0]));
     } else if constexpr (Bits == 16) {
-        asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(words[0]));
+        asm volatile(CASTIRON_IF("%0", "st.global.u16 [%1], %2") : : "r"(active), "l"(address), "r"(words[0]));
     } else {
-        asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(words[0]));
+        asm volatile(CASTIRON_IF("%0", "st.global.u8 [%1], %2") : : "r"(active), "l"(address), "r"(words[0]));
     }
 }
+
+#undef CASTIRON_IF
 
 // One element, into one or two words. The switch folds away where `bits` is a constant.
 CASTIRON_DEVICE void load_element(int bits, u32* words, Address element, bool active) {
@@ -90,19 +97,19 @@ CASTIRON_DEVICE void load_element(int bits, u32* words, Address element, bool ac
 }
 
 // For a 4-bit element this rewrites the byte, so no other thread may write its other half.
-CASTIRON_DEVICE void store_element(int bits, Address element, const u32* words) {
+CASTIRON_DEVICE void store_element(int bits, Address element, const u32* words, bool active = true) {
     const u64 address = element.byte(bits);
     switch (bits) {
-        case 64: return store<64>(address, words);
-        case 32: return store<32>(address, words);
-        case 16: return store<16>(address, words);
-        case 8: return store<8>(address, words);
+        case 64: return store<64>(address, words, active);
+        case 32: return store<32>(address, words, active);
+        case 16: return store<16>(address, words, active);
+        case 8: return store<8>(address, words, active);
     }
     const u32 shift = u32(element.element()) % 2 * 4;
     u32 byte;
-    load<8>(&byte, address, true);
+    load<8>(&byte, address, active);
     byte = (byte & 0xf0 >> shift) | (words[0] & 15) << shift;
-    store<8>(address, &byte);
+    store<8>(address, &byte, active);
 }
 
 // A chunk of elements of `Bits` bits, as it lies in memory.
@@ -131,7 +138,9 @@ struct Chunk {
     }
 
     CASTIRON_DEVICE void load(Address element, bool active) { loops::load<bits>(words, element.byte(Bits), active); }
-    CASTIRON_DEVICE void store(Address element) const { loops::store<bits>(element.byte(Bits), words); }
+    CASTIRON_DEVICE void store(Address element, bool active = true) const {
+        loops::store<bits>(element.byte(Bits), words, active);
+    }
 
     // Reads only elements first..end, at any alignment. It is slow, and meant for the two ends of a buffer.
     CASTIRON_DEVICE void load_part(Address element, int first, int end) {
@@ -178,7 +187,8 @@ struct Chunk {
             CASTIRON_UNROLL
             for (int step = word_count / 2; step * 32 >= Bits && step > 0; step /= 2) {
                 CASTIRON_UNROLL
-                for (int i = 0; i < word_count + step; ++i) both[i] = choose(shift & 32 * step, both[i + step], both[i]);
+                for (int i = 0; i < word_count + step; ++i)
+                    both[i] = choose(shift & 32 * step, both[i + step], both[i]);
             }
             Chunk result;
             CASTIRON_UNROLL

@@ -18,8 +18,9 @@ template <class T> CASTIRON_DEVICE T op_mul(T a, T b) { return T(Bits<T>(a) * Bi
 template <class T> CASTIRON_DEVICE T op_mul_add(T a, T b, T c) { return op_add(op_mul(a, b), c); }
 template <class T> CASTIRON_DEVICE T op_neg(T a) { return op_sub(T(0), a); }
 template <class T> CASTIRON_DEVICE T op_abs(T a) { return is_signed<T> && to_bits(a) & sign_bit<T> ? op_neg(a) : a; }
-template <class T> CASTIRON_DEVICE T op_div(T a, T b) { return !b ? 0 : is_signed<T> && b == T(-1) ? op_neg(a) : a / b; }
-template <class T> CASTIRON_DEVICE T op_rem(T a, T b) { return !b || (is_signed<T> && b == T(-1)) ? 0 : a % b; }
+template <class T> CASTIRON_DEVICE bool is_minus_one(T a) { return is_signed<T> && a == T(-1); }
+template <class T> CASTIRON_DEVICE T op_div(T a, T b) { return !b ? 0 : is_minus_one(b) ? op_neg(a) : a / b; }
+template <class T> CASTIRON_DEVICE T op_rem(T a, T b) { return !b || is_minus_one(b) ? 0 : a % b; }
 template <class T> CASTIRON_DEVICE T op_minimum(T a, T b) { return a < b ? a : b; }
 template <class T> CASTIRON_DEVICE T op_maximum(T a, T b) { return a < b ? b : a; }
 template <class T> CASTIRON_DEVICE T op_shl(T a, T b) { return T(Bits<T>(a) << u32(b) % (8 * sizeof(T))); }

@@ -28,7 +28,8 @@ struct Straddle {
         const Address aligned{element.element() - skipped};
         CASTIRON_UNROLL
         for (int i = 0; i < 2; ++i) {
-            const bool is_wanted = active & (i == 0 || is_last & (skipped != 0)) & span.moved(i * N - skipped).meets_row(N);
+            const bool is_wanted =
+                active & (i == 0 || is_last & (skipped != 0)) & span.moved(i * N - skipped).meets_row(N);
             const bool is_inside = aligned.base - track.first_chunk + i * N < track.chunked_len;
             chunks[i].load(aligned + i * N, is_wanted & is_inside);
             is_late[i] = is_wanted & !is_inside;
@@ -48,7 +49,8 @@ struct Straddle {
     CASTIRON_DEVICE void join(u32* lanes, bool is_last) {
         CASTIRON_UNROLL
         for (int i = 0; i < Chunk<Bits, N>::word_count; ++i) {
-            chunks[1].words[i] = choose(is_last, chunks[1].words[i], __shfl_down_sync(all_lanes, chunks[0].words[i], 1));
+            chunks[1].words[i] =
+                choose(is_last, chunks[1].words[i], __shfl_down_sync(all_lanes, chunks[0].words[i], 1));
         }
         chunks[0].shifted(chunks[1], skipped).unpack(lanes);
     }
@@ -89,7 +91,8 @@ CASTIRON_DEVICE void ragged(const Parameters<params::Rows, V>& p) {
             if constexpr (V::access(k) != Contiguous) read<V, k>(p, lanes[u].words[k], places[u].at[k], active[u]);
         }
     });
-    for_each_straddle([&](int k, int u, auto& input) { input.load(p.tracks[k], places[u].at[k], spans[u], active[u], is_last[u]); });
+    for_each_straddle(
+        [&](int k, int u, auto& input) { input.load(p.tracks[k], places[u].at[k], spans[u], active[u], is_last[u]); });
     for_each_straddle([&](int k, int u, auto& input) { input.catch_up(places[u].at[k], spans[u]); });
     for_each_straddle([&](int k, int u, auto& input) { input.join(lanes[u].words[k], is_last[u]); });
 

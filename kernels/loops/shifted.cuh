@@ -18,7 +18,9 @@ CASTIRON_DEVICE void shifted(const Parameters<params::Flat, V>& p) {
     // A warp's chunks are consecutive, so that the chunk after the last lane's is the next of lane 0.
     const u32 lane = threadIdx.x % warp_lanes;
     const FlatShare<V, warp_lanes> share(p, (threadIdx.x - lane) * V::unroll + lane);
-    const auto skipped = [&](int k) { return u32(p.tracks[k].origin) % V::elements; };
+    const auto skipped = [&](int k) {
+        return u32(p.tracks[k].origin) % V::elements;
+    };
 
     LanesOf<V> lanes[V::unroll];
     PerInput<ShiftedInput, V> inputs;
@@ -27,7 +29,8 @@ CASTIRON_DEVICE void shifted(const Parameters<params::Flat, V>& p) {
             const Address aligned{share.places[0].at[k].base - skipped(k)};
             CASTIRON_UNROLL
             for (int u = 0; u <= V::unroll; ++u) {
-                const bool is_wanted = share.has_started(u) && u * int(warp_lanes) <= share.left && (u < V::unroll || lane == 0);
+                const bool is_wanted =
+                    share.has_started(u) && u * int(warp_lanes) <= share.left && (u < V::unroll || lane == 0);
                 inputs.template get<k>().chunks[u].load(aligned + u * warp_lanes * V::elements, is_wanted);
             }
         } else {
@@ -43,7 +46,8 @@ CASTIRON_DEVICE void shifted(const Parameters<params::Flat, V>& p) {
                 ChunkOf<V, k> next;
                 CASTIRON_UNROLL
                 for (int i = 0; i < next.word_count; ++i) {
-                    next.words[i] = __shfl_sync(all_lanes, choose(lane == 0, chunks[u + 1].words[i], chunks[u].words[i]), lane + 1);
+                    next.words[i] =
+                        __shfl_sync(all_lanes, choose(lane == 0, chunks[u + 1].words[i], chunks[u].words[i]), lane + 1);
                 }
                 chunks[u].shifted(next, skipped(k)).unpack(lanes[u].words[k]);
             }

@@ -6,7 +6,8 @@
 
 namespace castiron::loops {
 
-// Eight lanes take consecutive chunks of a line, and the next eight those of the next line. See `Stage::padding_before`.
+// Eight lanes take consecutive chunks of a line, and the next eight those of the next line. See
+// `Stage::padding_before`.
 enum : u32 { lanes_per_line = 8 };
 
 struct Spot {
@@ -18,6 +19,7 @@ struct Spot {
 // A tile whose shape is in the parameters. A thread's positions in it are numbered by `round`.
 template <class V>
 struct FittedTile {
+    static constexpr bool has_slot_for_every_round = false;
     const params::Tiled& shape;
 
     CASTIRON_DEVICE u32 width() const { return shape.width; }
@@ -43,14 +45,20 @@ struct FittedTile {
 // For single elements, where dividing would be most of the work: both sides are powers of two that divide the block.
 template <class V>
 struct SquareTile {
+    // So nothing need be branched around, and the rounds can share their address arithmetic.
+    static constexpr bool has_slot_for_every_round = true;
     static constexpr u32 area = V::threads * V::unroll, side = area >= 4096 ? 64 : 32;
     const params::Tiled& shape;
 
     CASTIRON_DEVICE u32 width() const { return side; }
     CASTIRON_DEVICE u32 height() const { return area / side; }
     CASTIRON_DEVICE u32 pitch() const { return height() + 1; }
-    CASTIRON_DEVICE Spot down(int round, int) const { return {threadIdx.x / height() + round * (V::threads / height()), threadIdx.x % height()}; }
-    CASTIRON_DEVICE Spot along(int round) const { return {threadIdx.x % side, threadIdx.x / side + round * (V::threads / side)}; }
+    CASTIRON_DEVICE Spot down(int round, int) const {
+        return {threadIdx.x / height() + round * (V::threads / height()), threadIdx.x % height()};
+    }
+    CASTIRON_DEVICE Spot along(int round) const {
+        return {threadIdx.x % side, threadIdx.x / side + round * (V::threads / side)};
+    }
 };
 
 // One staged operand's part of a tile, column after column.
@@ -74,10 +82,13 @@ struct Stage {
     }
 
     CASTIRON_DEVICE Slot* slot(Spot spot) const {
-        return slots + spot.line + (is_wide ? spot.column * tile.height() + padding_before(spot.column) : spot.column * tile.pitch());
+        return slots + spot.line +
+               (is_wide ? spot.column * tile.height() + padding_before(spot.column) : spot.column * tile.pitch());
     }
 
-    CASTIRON_DEVICE u32 bytes() const { return (u32(slot({tile.width(), 0}) - slots) * u32(sizeof(Slot)) + 15) / 16 * 16; }
+    CASTIRON_DEVICE u32 bytes() const {
+        return (u32(slot({tile.width(), 0}) - slots) * u32(sizeof(Slot)) + 15) / 16 * 16;
+    }
 
     // Calls `body(r, address, slot, active)` for each of this thread's runs. In a tile of full height that is dense in
     // memory, a run may span columns.
@@ -87,7 +98,8 @@ struct Stage {
         CASTIRON_UNROLL
         for (int r = 0; r < runs; ++r) {
             const Spot spot = tile.down(r, run);
-            body(r, Address{corner.base, i32(spot.column * across + spot.line * down)}, slot(spot), spot.is_before(end));
+            body(r, Address{corner.base, i32(spot.column * across + spot.line * down)}, slot(spot),
+                 spot.is_before(end));
         }
     }
 
@@ -108,21 +120,21 @@ struct Stage {
             if constexpr (is_wide) {
                 if (active) *reinterpret_cast<uint4*>(to) = {words[r][0], words[r][1], words[r][2], words[r][3]};
             } else {
-                if (active) *to = Vec<Slot, 1>::from_words(words[r]).get(0);
+                if (active || Tile::has_slot_for_every_round) *to = Vec<Slot, 1>::from_words(words[r]).get(0);
             }
         });
     }
 
     CASTIRON_DEVICE void drain(Address corner, Spot end) const {
         for_each_run(corner, end, [&](int, Address element, Slot* from, bool active) {
-            if (!active) return;
+            if (!active && !Tile::has_slot_for_every_round) return;
             if constexpr (is_wide) {
                 const uint4 all = *reinterpret_cast<const uint4*>(from);
                 const u32 words[] = {all.x, all.y, all.z, all.w};
                 Chunk<bits, run>::pack(words).store(element);
             } else {
                 const u32 words[] = {u32(*from), u32(u64(*from) >> 32)};
-                store_element(bits, element, words);
+                store_element(bits, element, words, active);
             }
         });
     }
@@ -167,7 +179,8 @@ template <class V, class Tile>
 CASTIRON_DEVICE void run_tile(const Parameters<params::Tiled, V>& p, Tile tile) {
     V::Functor::set_up();
     u32 index[] = {blockIdx.x};
-    const u32 left = take(index[0], p.axes[0].count) * tile.width(), top = take(index[0], p.axes[1].count) * tile.height();
+    const u32 left = take(index[0], p.axes[0].count) * tile.width(),
+              top = take(index[0], p.axes[1].count) * tile.height();
     const Spot end{min(p.shape.columns - left, tile.width()), min(p.shape.lines - top, tile.height())};
     Place<V> corner[] = {Place<V>::origin(p).far_ahead(p, left)};
     corner->advance(top, p.axes[1].strides);
@@ -175,14 +188,16 @@ CASTIRON_DEVICE void run_tile(const Parameters<params::Tiled, V>& p, Tile tile) 
     const auto place_of = [&](Spot spot) {
         Place<V> place = *corner;
         for_each<0, V::tracks>([&](auto k) {
-            place.at[k].offset = spot.column * u32(Place<V>::template step<k>(p)) + spot.line * u32(p.axes[1].strides[k]);
+            place.at[k].offset =
+                spot.column * u32(Place<V>::template step<k>(p)) + spot.line * u32(p.axes[1].strides[k]);
         });
         return place;
     };
 
     LanesOf<V> lanes[V::unroll];
     CASTIRON_UNROLL
-    for (int u = 0; u < V::unroll; ++u) read_inputs<V>(p, lanes[u], place_of(tile.along(u)), tile.along(u).is_before(end));
+    for (int u = 0; u < V::unroll; ++u)
+        read_inputs<V>(p, lanes[u], place_of(tile.along(u)), tile.along(u).is_before(end));
     for_each_stage<0, V::inputs>(p, tile, [&](auto k, auto stage) { stage.fill(corner->at[k], end); });
     if constexpr (any_staged<V>(0, V::inputs)) __syncthreads();
 
@@ -190,11 +205,12 @@ CASTIRON_DEVICE void run_tile(const Parameters<params::Tiled, V>& p, Tile tile) 
     for (int u = 0; u < V::unroll; ++u) {
         const Spot spot = tile.along(u);
         const Place<V> place = place_of(spot);
-        if (!spot.is_before(end)) continue;
+        if (!spot.is_before(end) && !Tile::has_slot_for_every_round) continue;
         for_each_stage<0, V::inputs>(p, tile, [&](auto k, auto stage) { stage.read(lanes[u].words[k], spot); });
         compute<V>(p, lanes[u], place);
-        write_outputs<V>(lanes[u], place);
-        for_each_stage<V::inputs, V::operands>(p, tile, [&](auto k, auto stage) { stage.write(lanes[u].words[k], spot); });
+        write_outputs<V>(lanes[u], place, spot.is_before(end));
+        for_each_stage<V::inputs, V::operands>(p, tile,
+                                               [&](auto k, auto stage) { stage.write(lanes[u].words[k], spot); });
     }
 
     if constexpr (any_staged<V>(V::inputs, V::operands)) __syncthreads();

@@ -165,21 +165,20 @@ CASTIRON_DEVICE void read_inputs(const P& p, LanesOf<V>& lanes, const Place<V>& 
 
 template <class V, class P>
 CASTIRON_DEVICE void compute(const P& p, LanesOf<V>& lanes, const Place<V>& place) {
-    for_each<V::operands, V::tracks>([&](auto k) {
-        lanes.positions[k - V::operands] = {place.at[k].element(), Place<V>::template step<k>(p)};
-    });
+    for_each<V::operands, V::tracks>(
+        [&](auto k) { lanes.positions[k - V::operands] = {place.at[k].element(), Place<V>::template step<k>(p)}; });
     V::Functor::template apply<V::elements>(lanes, p.scalars);
 }
 
 // Every output that is not staged. It is strided only where a chunk is one element.
 template <class V>
-CASTIRON_DEVICE void write_outputs(const LanesOf<V>& lanes, const Place<V>& place) {
+CASTIRON_DEVICE void write_outputs(const LanesOf<V>& lanes, const Place<V>& place, bool active = true) {
     for_each<V::inputs, V::operands>([&](auto k) {
         constexpr int bits = V::Functor::bits(k);
         if constexpr (V::access(k) == Contiguous) {
-            ChunkOf<V, k>::pack(lanes.words[k]).store(place.at[k]);
+            ChunkOf<V, k>::pack(lanes.words[k]).store(place.at[k], active);
         } else if constexpr (V::access(k) == Strided) {
-            store_element(bits, place.at[k], lanes.words[k]);
+            store_element(bits, place.at[k], lanes.words[k], active);
         }
     });
 }
@@ -187,7 +186,8 @@ CASTIRON_DEVICE void write_outputs(const LanesOf<V>& lanes, const Place<V>& plac
 // The same for elements first..end of a chunk.
 template <class V>
 CASTIRON_DEVICE void write_parts(const LanesOf<V>& lanes, const Place<V>& place, int first, int end) {
-    for_each<V::inputs, V::operands>([&](auto k) { ChunkOf<V, k>::pack(lanes.words[k]).store_part(place.at[k], first, end); });
+    for_each<V::inputs, V::operands>(
+        [&](auto k) { ChunkOf<V, k>::pack(lanes.words[k]).store_part(place.at[k], first, end); });
 }
 
 template <class V, class P>
@@ -216,7 +216,9 @@ struct PerInput : PerInput<Of, V, K + 1> {
     Of<V, K> own;
 
     template <int Input>
-    CASTIRON_DEVICE Of<V, Input>& get() { return static_cast<PerInput<Of, V, Input>&>(*this).own; }
+    CASTIRON_DEVICE Of<V, Input>& get() {
+        return static_cast<PerInput<Of, V, Input>&>(*this).own;
+    }
 };
 
 template <template <class, int> class Of, class V, int K>

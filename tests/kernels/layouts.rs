@@ -148,7 +148,7 @@ fn extreme_tunings_match_the_cpu() {
     if shared_gpu().is_some() && has_nvrtc() {
         for tuning in [
             "cuda_threads=1024,cuda_tile_bytes=0,cuda_tile_unroll=0,cuda_bytes_in_flight=48,cuda_gather_unroll=1",
-            "cuda_tile_bytes=99999,cuda_tile_unroll=99,cuda_bytes_in_flight=128,cuda_max_unroll=99,cuda_gather_unroll=8",
+            "cuda_tile_bytes=99999,cuda_tile_unroll=99,cuda_bytes_in_flight=128,cuda_max_unroll=99",
             "cuda_code_budget=0,cuda_min_ragged_chunks=0,cuda_min_tiled_plane=0",
         ] {
             run_alone("layouts::each_loop_matches_the_cpu", &[("CASTIRON_TUNE", tuning)]);

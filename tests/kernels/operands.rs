@@ -135,7 +135,7 @@ pub fn random_views(rng: &mut Rng, inputs: usize, outputs: usize) -> Vec<View> {
     (0..inputs + outputs).map(view).collect()
 }
 
-/// A source and a destination for each form of loop, in the order in which docs/cuda-kernels.md lists them.
+/// A source and a destination for each form of loop: flat, shifted, rows, ragged, six tiles, gather.
 pub fn views_for_each_loop() -> Vec<[View; 2]> {
     let transposed = |shape: &[usize]| [View::dense(shape, &[0, 2, 1]), View::row_major(shape)];
     vec![

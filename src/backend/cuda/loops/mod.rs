@@ -115,8 +115,8 @@ pub(crate) fn program_source(kernel: &Kernel, arch: u32) -> Result<String> {
         "// castiron: {kernel}, over contiguous buffers that are aligned to {elements} elements.\n\
          // Compile with -arch=sm_{arch}{suffix} -std=c++17 --fmad=false, and under NVRTC also -default-device.\n\
          //\n\
-         // For `len` elements, let tiles = ceil(floor(len / {elements}) / {tile}). Launch `castiron_kernel` with tiles + 1\n\
-         // blocks of {threads} threads. Its one argument is these 64-bit words:\n\
+         // For `len` elements, let tiles = ceil(floor(len / {elements}) / {tile}).\n\
+         // Launch `castiron_kernel` with tiles + 1 blocks of {threads} threads. Its one argument is these 64-bit words:\n\
          //   0, len, 0, floor(len / {elements}), tiles;\n\
          //   for each input and then each output: its address * 8 / the bits that an element takes, 0, 0;\n\
          //   for each stochastic cast: 0, 0, 0;\n\

@@ -57,7 +57,7 @@ impl Policy {
             bytes_in_flight: within("cuda_bytes_in_flight", 64, 1, 1024),
             // Reaches that for fp8 to f32. Casts that widen more are bound by their stores.
             max_unroll: power_of_two("cuda_max_unroll", 16, 1, 32),
-            // Nodes × elements for each thread. Past this a kernel is bound by arithmetic, and more only compiles slower.
+            // Nodes × elements for each thread. Past this a kernel is bound by arithmetic, and more compiles slower.
             code_budget: within("cuda_code_budget", 1024, 1, 1 << 16),
             // Of the widest operand: the same 64 bytes for each thread, and room for four blocks in 64 KiB on sm_75.
             tile_bytes: power_of_two("cuda_tile_bytes", 16 << 10, 4 << 10, 32 << 10),

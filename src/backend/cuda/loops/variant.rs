@@ -86,7 +86,8 @@ impl Variant {
              using {name}_variant = Variant<{functor}, {threads}, {elements}, {unroll}, {axes}{accesses}>;\n\
              using {name}_parameters = Parameters<params::{shape}, {name}_variant>;\n\
              }}\n\
-             extern \"C\" __global__ void __launch_bounds__({threads}) {name}(const castiron::loops::{name}_parameters p) {{\n    \
+             extern \"C\" __global__ void __launch_bounds__({threads}) \
+             {name}(const castiron::loops::{name}_parameters p) {{\n    \
                  castiron::loops::{function}(p);\n\
              }}\n"
         )
