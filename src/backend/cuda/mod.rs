@@ -7,6 +7,7 @@ mod context;
 mod driver;
 pub(crate) mod loops;
 pub(crate) mod nvrtc;
+mod quant;
 mod queue;
 mod route;
 mod staging;

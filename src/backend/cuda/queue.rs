@@ -170,6 +170,10 @@ impl Backend for Cuda {
         })
     }
 
+    fn quantizer(&self) -> Result<&dyn crate::backend::quant::Quantizer> {
+        Ok(self)
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.stream.synchronize().during("cuStreamSynchronize", self.ordinal())
     }

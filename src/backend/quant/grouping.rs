@@ -30,10 +30,6 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
-    pub fn groups(&self) -> usize {
-        self.len.div_ceil(self.group)
-    }
-
     /// How far a track moves over a whole number of groups, which `len` indices make up.
     pub fn distance(&self, track: usize, len: usize) -> isize {
         ((if track == SCALES { len / self.group } else { len }) as isize).wrapping_mul(self.strides[track])
@@ -123,6 +119,17 @@ impl Grouping {
         let mut axes = axes.into_iter();
         let [columns, rows] = [(); 2].map(|()| axes.next().unwrap_or_else(|| still(1)));
         Self { columns, rows, outer: axes.collect(), bits, offsets, swizzle }
+    }
+
+    /// Keeps the start of the columns (axis 0), the rows (axis 1) or an outer axis.
+    #[cfg(feature = "cuda")]
+    pub fn shorten(&mut self, axis: usize, len: usize) {
+        match axis {
+            0 => self.columns.len = len,
+            1 => self.rows.len = len,
+            _ => self.outer[axis - 2].len = len,
+        }
+        self.outer.retain(|axis| axis.len > 1);
     }
 
     pub fn matrices(&self) -> usize {

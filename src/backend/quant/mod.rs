@@ -2,7 +2,9 @@
 
 mod grouping;
 
-pub(crate) use grouping::{Axis, ELEMENTS, Grouping, SCALES, SOURCES, Swizzle, TRANSPOSED, Track};
+#[cfg(feature = "cuda")]
+pub(crate) use grouping::Axis;
+pub(crate) use grouping::{ELEMENTS, Grouping, SCALES, SOURCES, Swizzle, TRANSPOSED, Track};
 
 use super::Memory;
 use crate::dtype::{DType, Format};

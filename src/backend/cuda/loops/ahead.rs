@@ -19,6 +19,7 @@ macro_rules! image {
         &IMAGE.0
     }};
 }
+pub(crate) use image;
 
 /// A kernel that may have loops of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]

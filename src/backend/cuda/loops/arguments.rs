@@ -35,7 +35,11 @@ impl Arguments {
     pub fn check_room(variant: &Variant, scalars: usize) -> Result<()> {
         let fixed = size_of::<Tiled>() + variant.tracks * size_of::<Track>() + 8 * scalars.max(1);
         let per_axis = size_of::<Divisor>() + 8 * variant.tracks;
-        if fixed + variant.axes * per_axis <= MAX_BYTES {
+        Self::check_size(fixed + variant.axes * per_axis)
+    }
+
+    pub fn check_size(bytes: usize) -> Result<()> {
+        if bytes <= MAX_BYTES {
             return Ok(());
         }
         Err(Error::Limit {

@@ -11,13 +11,14 @@ mod source;
 mod variant;
 
 pub(crate) use source::device_function;
+pub(super) use source::{position_count, scalar_count, source_around, type_name};
+pub(super) use {arguments::Arguments, params::Divisor};
 
 use super::{Code, Context, Function};
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Loop, Plan};
 use crate::program::Kernel;
-use arguments::Arguments;
 use cudarc::driver::CudaStream;
 use geometry::{Geometry, Grid};
 use policy::{Operand, Policy};

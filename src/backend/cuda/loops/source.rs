@@ -28,9 +28,13 @@ pub fn kernel_source(kernel: &Kernel, variant: &Variant) -> String {
         Form::WideTile | Form::TurnedTile | Form::SquareTile | Form::ThinTile => kernel_files!("loops/tiled.cuh"),
         Form::Gather => kernel_files!("loops/gather.cuh"),
     };
+    source_around(kernel, the_loop, &variant.entry_point("castiron_kernel", "Program"))
+}
+
+/// The kernel as the functor `Program`, between a loop's source and an entry point, after all that they need.
+pub fn source_around(kernel: &Kernel, the_loop: &str, entry_point: &str) -> String {
     let functor = Functor::new(kernel, true).definition("Program");
-    let entry = variant.entry_point("castiron_kernel", "Program");
-    [CASTER_HEADER, FUNCTOR_SUPPORT, LOOP_SUPPORT, the_loop, &functor, &entry].concat()
+    [CASTER_HEADER, FUNCTOR_SUPPORT, LOOP_SUPPORT, the_loop, &functor, entry_point].concat()
 }
 
 /// A self-contained `__device__` function of one element from each input, the scalars, and a position for each
@@ -81,7 +85,7 @@ pub fn position_count(kernel: &Kernel) -> usize {
     kernel.nodes.iter().map(|node| if let Step::Position(index) = node.step { index + 1 } else { 0 }).max().unwrap_or(0)
 }
 
-fn type_name(dtype: DType) -> &'static str {
+pub fn type_name(dtype: DType) -> &'static str {
     if dtype == DType::Bool { "boolean" } else { dtype.name() }
 }
 

@@ -1,0 +1,74 @@
+//! The compiled forms of the loops in `kernels/quant`. build.rs shares this file, so it uses nothing from the crate.
+
+/// The forms that are not aligned take any strides and lengths, and load an element at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    AlignedBlocks,
+    Blocks,
+    AlignedGroups,
+    Groups,
+    Turned,
+}
+
+/// What a loop reads.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    /// The C++ types of the functor and of its output.
+    pub functor: &'a str,
+    pub value: &'a str,
+    /// Of its inputs.
+    pub widest_bits: u32,
+    /// Whether it only loads a tensor of floats of 32 bits or fewer.
+    pub is_plain: bool,
+}
+
+impl Form {
+    pub const ALL: [Self; 5] = [Self::AlignedBlocks, Self::Blocks, Self::AlignedGroups, Self::Groups, Self::Turned];
+
+    pub fn is_aligned(self) -> bool {
+        !matches!(self, Self::Blocks | Self::Groups)
+    }
+
+    /// The elements in a chunk: 16 bytes of the widest input, from 4 to 8.
+    pub fn elements(self, widest_bits: u32) -> u32 {
+        if self.is_aligned() && widest_bits < 32 { 8 } else { 4 }
+    }
+
+    /// The chunks that a thread has in flight. 64 bytes hide the latency of memory, as in the elementwise loops, and
+    /// 32 values in each of 512 threads hold a tile of 128 × 128.
+    pub fn unroll(self, widest_bits: u32) -> u32 {
+        match self {
+            Self::AlignedBlocks | Self::Blocks => 4,
+            Self::AlignedGroups | Self::Groups => 32 / self.elements(widest_bits),
+            Self::Turned => 8,
+        }
+    }
+
+    pub fn max_threads(self) -> u32 {
+        if matches!(self, Self::AlignedGroups | Self::Groups) { 512 } else { 256 }
+    }
+
+    /// The source of a kernel that runs this loop. `recipe` is the numbers of the rule and the element type, unless
+    /// the parameters are to say.
+    pub fn entry_point(self, name: &str, source: Source<'_>, recipe: Option<[u32; 2]>) -> String {
+        let Source { functor, value, widest_bits, is_plain } = source;
+        let function = match self {
+            Self::AlignedBlocks | Self::Blocks => "blocks",
+            Self::AlignedGroups | Self::Groups => "groups",
+            Self::Turned => "turned",
+        };
+        let recipe = recipe.map_or("at_run_time, at_run_time".into(), |[rule, element]| format!("{rule}, {element}"));
+        let (elements, unroll) = (self.elements(widest_bits), self.unroll(widest_bits));
+        let (is_aligned, threads) = (self.is_aligned(), self.max_threads());
+        // Room for 1,024 threads on a multiprocessor keeps 64 KiB in flight. An expression might have to spill for it.
+        let blocks = if is_aligned && is_plain { 1024 / threads } else { 1 };
+        format!(
+            "\nnamespace castiron::quant {{\n\
+             using {name}_parameters = Parameters<Variant<{functor}, {value}, {elements}, {is_aligned}, {recipe}>>;\n\
+             }}\n\
+             extern \"C\" __global__ void __launch_bounds__({threads}, {blocks}) {name}(const castiron::quant::{name}_parameters p) {{\n    \
+                 castiron::quant::{function}<{unroll}>(p);\n\
+             }}\n"
+        )
+    }
+}
