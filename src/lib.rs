@@ -107,6 +107,7 @@ mod manual {
         numerics = "docs/numerics",
         layouts = "docs/layouts",
         expressions = "docs/expressions",
+        quantisation = "docs/quantisation",
         cuda = "docs/cuda",
         caster = "docs/caster"
     );
