@@ -3,7 +3,7 @@
 use super::Storage;
 use super::json::{Object, repeated};
 use crate::error::{Doing, Error, Result};
-use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{SerializeMap, Serializer};
 use serde::{Deserialize, Serialize};
 use std::io::{BufReader, Read};
@@ -11,6 +11,8 @@ use std::{borrow::Cow, cmp::Reverse, fmt, fs::File, path::Path};
 
 /// The longest header that the safetensors library reads.
 pub const LONGEST: u64 = 100_000_000;
+/// As many as NumPy allows.
+const MOST_AXES: usize = 64;
 const METADATA: &str = "__metadata__";
 
 pub struct Header {
@@ -35,8 +37,30 @@ pub struct Entry {
 #[derive(Serialize, Deserialize)]
 struct Description<'a> {
     dtype: Cow<'a, str>,
+    #[serde(deserialize_with = "read_shape")]
     shape: Cow<'a, [usize]>,
     data_offsets: [u64; 2],
+}
+
+/// Stops at [`MOST_AXES`], because a longer list would take four times its text in memory.
+fn read_shape<'de, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Cow<'a, [usize]>, D::Error> {
+    struct Axes;
+    impl<'de> Visitor<'de> for Axes {
+        type Value = Vec<usize>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of lengths")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<usize>, A::Error> {
+            let axes = std::iter::from_fn(|| list.next_element().transpose()).take(MOST_AXES + 1);
+            match axes.collect::<Result<Vec<_>, _>>()? {
+                axes if axes.len() <= MOST_AXES => Ok(axes),
+                _ => Err(de::Error::custom(format!("a shape has more than {MOST_AXES} axes"))),
+            }
+        }
+    }
+    deserializer.deserialize_seq(Axes).map(Cow::Owned)
 }
 
 impl Entry {

@@ -63,6 +63,7 @@ fn damaged_and_foreign_files_are_named_as_such() {
         (file(&[&entry("a", "3", "0,8")], 8), "takes 12 bytes, but its offsets are 0..8"),
         (file(&[&entry("a", "2", "8,0")], 8), "its offsets are 8..0"),
         (file(&[&entry("a", "4294967296,4294967296", "0,0")], 0), "too large"),
+        (file(&[&entry("a", &["1"; 65].join(","), "0,4")], 4), "more than 64 axes"),
         (file(&[&entry("a", "-2", "0,8")], 8), "invalid value: integer `-2`"),
         (file(&[&a.replace("F32", "F24")], 8), "`F24` is no type"),
         (file(&[&entry("a", "3", "0,2").replace("F32", "F4")], 2), "do not fill whole bytes"),

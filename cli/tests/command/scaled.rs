@@ -49,6 +49,20 @@ fn every_device_writes_what_the_library_gives() {
 }
 
 #[test]
+fn every_wide_float_is_quantised_alike() {
+    let values: Vec<_> = weights(64).into_iter().map(|value| bf16::from_f32(value.round())).collect();
+    let scratch = Scratch::with(&[tensor("w", &[2, 32], &values)]);
+    for format in FORMATS {
+        let summary = scratch.convert(&format!("in expected --to {format}"));
+        for wide in ["f16", "f32", "f64"] {
+            scratch.convert(&format!("in wide --to {wide}"));
+            assert_eq!(scratch.convert(&format!("wide out --to {format}")).lines().nth(1), summary.lines().nth(1));
+            assert_eq!(scratch.read("out"), scratch.read("expected"), "{wide} to {format}");
+        }
+    }
+}
+
+#[test]
 fn pieces_join_up() {
     let shapes: [&[usize]; 4] = [&[1100, 1000], &[129, 16_390], &[1, 2_100_002], &[3, 130, 34]];
     shapes.into_iter().for_each(|shape| check_against_the_library(shape, &Device::cpu()));
