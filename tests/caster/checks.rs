@@ -121,6 +121,7 @@ pub fn casts<M: Machine>(machine: &M, breadth: Breadth) {
                 (Breadth::Sample, true) => vec![8],
                 (Breadth::Sample, false) if random.usize(..8) == 0 => vec![[1, 2, 4][random.usize(..3)]],
                 (Breadth::Sample, false) => continue,
+                (Breadth::EveryMode, true) if random.usize(..4) != 0 => vec![1, 8],
                 (_, true) => vec![1, 8, [2, 4, 16, 32][random.usize(..4)]],
                 (_, false) => vec![1, 8],
             };

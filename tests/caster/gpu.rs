@@ -1,6 +1,6 @@
 //! The header, compiled by NVRTC for the first GPU.
 
-use crate::machine::{Machine, SUBJECTS};
+use crate::machine::{Inputs, Machine, SUBJECTS};
 use castiron::cuda::CASTER_HEADER;
 use cudarc::driver::{CudaContext, CudaModule, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
@@ -49,18 +49,11 @@ impl Machine for Gpu {
         self.stream.context().load_module(ptx).unwrap()
     }
 
-    fn run(
-        &self,
-        module: &Self::Module,
-        subject: usize,
-        inputs: [&[u32]; 3],
-        groups: usize,
-        words_each: usize,
-    ) -> Vec<u32> {
+    fn run(&self, module: &Self::Module, subject: usize, inputs: Inputs, groups: usize, words: usize) -> Vec<u32> {
         let kernel = module.load_function(&format!("k{subject}")).unwrap();
         let [a, b, c] =
-            inputs.map(|words| self.stream.clone_htod(if words.is_empty() { &[0][..] } else { words }).unwrap());
-        let (mut out, groups) = (self.stream.alloc_zeros::<u32>(groups * words_each).unwrap(), groups as u32);
+            inputs.map(|input| self.stream.clone_htod(if input.is_empty() { &[0][..] } else { input }).unwrap());
+        let (mut out, groups) = (self.stream.alloc_zeros::<u32>(groups * words).unwrap(), groups as u32);
         let config =
             LaunchConfig { grid_dim: (groups.div_ceil(128), 1, 1), block_dim: (128, 1, 1), shared_mem_bytes: 0 };
         let mut launch = self.stream.launch_builder(&kernel);

@@ -1,6 +1,6 @@
 //! The header, compiled by the host's C++ compiler into a library that is then loaded.
 
-use crate::machine::{Machine, SUBJECTS};
+use crate::machine::{Inputs, Machine, SUBJECTS};
 use libloading::Library;
 use std::{env::consts, fs, path::Path};
 use tempfile::TempDir;
@@ -60,15 +60,8 @@ impl Machine for Host {
         (unsafe { Library::new(&library) }.unwrap(), folder)
     }
 
-    fn run(
-        &self,
-        module: &Self::Module,
-        subject: usize,
-        inputs: [&[u32]; 3],
-        groups: usize,
-        words_each: usize,
-    ) -> Vec<u32> {
-        let mut out = vec![u32::MAX; groups * words_each];
+    fn run(&self, module: &Self::Module, subject: usize, inputs: Inputs, groups: usize, words: usize) -> Vec<u32> {
+        let mut out = vec![u32::MAX; groups * words];
         let [a, b, c] = inputs.map(<[u32]>::as_ptr);
         // SAFETY: `subjects` is the array that `compile` wrote, and the checks size every array for `groups` groups.
         unsafe {

@@ -5,6 +5,9 @@ use castiron::DType;
 /// The functions that a machine compiles.
 pub const SUBJECTS: &str = include_str!("subjects.cuh");
 
+/// The three arrays that a subject may read.
+pub type Inputs<'a> = [&'a [u32]; 3];
+
 pub trait Machine {
     type Module;
 
@@ -17,15 +20,8 @@ pub trait Machine {
     /// Compiles functions of `subjects.cuh`, given by name with their template arguments.
     fn compile(&self, subjects: &[String]) -> Self::Module;
 
-    /// Calls one of them for each of `groups` groups, and gives the `groups * words_each` words that it wrote.
-    fn run(
-        &self,
-        module: &Self::Module,
-        subject: usize,
-        inputs: [&[u32]; 3],
-        groups: usize,
-        words_each: usize,
-    ) -> Vec<u32>;
+    /// Calls one of them for each of `groups` groups, and gives the `groups * words` results.
+    fn run(&self, module: &Self::Module, subject: usize, inputs: Inputs, groups: usize, words: usize) -> Vec<u32>;
 }
 
 pub fn cpp_name(dtype: DType) -> &'static str {
