@@ -3,6 +3,7 @@
 use crate::record::Group;
 use crate::work::{Op, View, Work};
 use castiron::DType::{self, BF16, F8E4M3, F32, U8};
+use castiron::quant::{self, Scheme};
 
 /// Passes the common casts to a macro. They are measured by default, through the typed slice and stream functions.
 macro_rules! common_pairs {
@@ -33,8 +34,11 @@ pub struct Entry {
 pub fn entries(len: usize, all_pairs: bool) -> Vec<Entry> {
     let mut entries = Vec::new();
     let mut add = |group, label: &str, op, from: DType, to: DType, view: &View| {
-        let name =
-            if from == to && label != "cast" { format!("{label} {from}") } else { format!("{label} {from} to {to}") };
+        let name = match group {
+            Group::Quantize => label.into(),
+            _ if from == to && group != Group::OtherPair => format!("{label} {from}"),
+            _ => format!("{label} {from} to {to}"),
+        };
         entries.push(Entry { name, group, work: Work::new(op, from, to, view.clone()) });
     };
 
@@ -85,6 +89,26 @@ pub fn entries(len: usize, all_pairs: bool) -> Vec<Entry> {
     add(Group::Fused, "fused gelu", Op::Gelu, F32, F32, &flat);
     add(Group::Fused, "fused a*b+row", Op::MulAddRow, BF16, BF16, &matrix);
     add(Group::Fused, "fused silu(a)*b", Op::SiluMul, BF16, BF16, &flat);
+
+    for (label, scheme) in [
+        ("mxfp8", Scheme::MXFP8),
+        ("mxfp4", Scheme::MXFP4),
+        ("nvfp4", Scheme::NVFP4),
+        ("fp8 1x128", Scheme::fp8(F8E4M3, quant::Group::Block(128))),
+        ("fp8 128x128", Scheme::fp8(F8E4M3, quant::Group::Tile(128, 128))),
+        ("fp8 row", Scheme::fp8(F8E4M3, quant::Group::Row)),
+        ("fp8 tensor", Scheme::fp8(F8E4M3, quant::Group::Tensor)),
+    ] {
+        add(
+            Group::Quantize,
+            &format!("quantize bf16 to {label}"),
+            Op::Quantize(scheme),
+            BF16,
+            scheme.element(),
+            &matrix,
+        );
+    }
+    add(Group::Quantize, "dequantize mxfp8 to bf16", Op::Dequantize(Scheme::MXFP8), BF16, BF16, &matrix);
 
     for &from in DType::ALL {
         for &to in DType::ALL.iter().filter(|&&to| all_pairs && !COMMON_PAIRS.contains(&(from, to))) {

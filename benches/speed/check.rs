@@ -2,6 +2,7 @@
 
 use crate::Result;
 use crate::data::{Pattern, unpack};
+use crate::quantizers;
 use crate::work::{CLIP_BOUNDS, FUSED_LIMIT, FUSED_SCALE, Op, Work};
 use castiron::{DType, Dyn, Mode, Number, Order, TensorView};
 use std::ops::Range;
@@ -37,13 +38,13 @@ fn windows(len: usize) -> Vec<Range<usize>> {
     }
 }
 
-fn definition(work: &Work, pattern: &Pattern, index: usize) -> Number {
+fn elementwise(work: &Work, pattern: &Pattern, index: usize) -> Number {
     let input = |which: usize| pattern.at(work.inputs[which].position(index));
     // An operation on these types is exact in f64, or near enough that rounding twice is harmless.
     let step = |value: f64| float(rounded(value, work.from));
     let x = float(input(0));
     let result = match work.op {
-        Op::Cast | Op::CastToNew => return rounded(input(0), work.to),
+        Op::Cast | Op::CastToNew | Op::Quantize(_) | Op::Dequantize(_) => return rounded(input(0), work.to),
         Op::Clip => x.clamp(CLIP_BOUNDS[0].into(), CLIP_BOUNDS[1].into()),
         Op::ScaleClipCast => step(x * f64::from(FUSED_SCALE)).clamp((-FUSED_LIMIT).into(), FUSED_LIMIT.into()),
         Op::MulAddRow => step(x * float(input(1))) + float(input(2)),
@@ -56,7 +57,18 @@ fn definition(work: &Work, pattern: &Pattern, index: usize) -> Number {
 impl Sample {
     pub fn new(work: &Work, pattern: &Pattern) -> Self {
         let windows = windows(work.len());
-        let expect = |index| (pattern.at(work.inputs[0].position(index)), definition(work, pattern, index));
+        let mut quantizer = match work.op {
+            Op::Quantize(scheme) | Op::Dequantize(scheme) => Some(quantizers::Definition::new(scheme, work, pattern)),
+            _ => None,
+        };
+        let expect = |index| {
+            let right = match (quantizer.as_mut().map(|quantizer| quantizer.at(index)), work.op) {
+                (Some((element, _)), Op::Quantize(_)) => element,
+                (Some((_, value)), _) => rounded(value, work.to),
+                (None, _) => elementwise(work, pattern, index),
+            };
+            (pattern.at(work.inputs[0].position(index)), right)
+        };
         let tolerance = match work.op {
             Op::Gelu => 2e-6,
             Op::SiluMul => 1.0 / 64.0,
@@ -65,14 +77,14 @@ impl Sample {
         Self { expected: windows.iter().cloned().flatten().map(expect).collect(), windows, dtype: work.to, tolerance }
     }
 
-    /// The bit patterns in the windows of a row-major result.
-    pub fn read(&self, result: &TensorView<'_, Dyn>) -> Result<Vec<u64>> {
+    /// Fails unless castiron's row-major result is right in every window.
+    pub fn check(&self, result: &TensorView<'_, Dyn>) -> Result<()> {
         let flat = result.reshape_view([result.len()], Order::RowMajor)?;
         let mut bits = Vec::new();
         for window in &self.windows {
             bits.extend(unpack(self.dtype, &flat.slice(0, window.clone())?.to_bytes()?).into_iter().take(window.len()));
         }
-        Ok(bits)
+        self.difference(&bits).map_or(Ok(()), |difference| Err(format!("castiron {difference}").into()))
     }
 
     /// How a result departs from the definition, if it does.

@@ -3,8 +3,13 @@
 mod catalogue;
 mod check;
 mod data;
+mod first_call;
+mod job;
+#[cfg(feature = "cuda")]
+mod launch;
 mod options;
 mod peers;
+mod quantizers;
 mod record;
 mod report;
 mod rig;
@@ -12,6 +17,8 @@ mod sweep;
 mod targets;
 mod throughput;
 mod timing;
+#[cfg(feature = "cuda")]
+mod transfer;
 mod work;
 
 use options::Options;
@@ -42,6 +49,9 @@ fn run(options: &Options) -> Result<()> {
         print!("{}", options::HELP);
         return Ok(());
     }
+    if let Some(device) = &options.first_call {
+        return first_call::serve(device);
+    }
     if let Some(sweep) = &options.sweep {
         return sweep::run(sweep, options);
     }
@@ -63,5 +73,11 @@ fn run(options: &Options) -> Result<()> {
 fn measure(rig: &mut dyn Rig, options: &Options) -> Result<Section> {
     let mut section = Section::new(rig, options);
     throughput::run(rig, options, &mut section)?;
+    #[cfg(feature = "cuda")]
+    if rig.device().is_cuda() {
+        transfer::run(rig, options, &mut section);
+        launch::run(rig, options, &mut section);
+    }
+    first_call::run(rig, options, &mut section)?;
     Ok(section)
 }

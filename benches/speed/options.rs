@@ -35,6 +35,8 @@ pub struct Options {
     pub out: PathBuf,
     pub from: Vec<PathBuf>,
     pub page: Option<PathBuf>,
+    /// The device, in a process that the harness started to time one call.
+    pub first_call: Option<String>,
     pub wants_help: bool,
 }
 
@@ -66,6 +68,7 @@ impl Options {
                 "--out" => options.out = value()?.into(),
                 "--from" => options.from.push(value()?.into()),
                 "--page" => options.page = Some(value()?.into()),
+                "--first-call" => options.first_call = Some(value()?),
                 "--help" | "-h" => options.wants_help = true,
                 unknown if unknown.starts_with('-') => return Err(format!("no option {unknown}; see --help").into()),
                 _ => options.filters.push(arg),

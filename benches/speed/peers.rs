@@ -90,10 +90,7 @@ impl Peers {
     /// Starts those that are installed, and notes the others.
     pub fn find(rig: &dyn Rig, options: &Options, section: &mut Section) -> Result<Self> {
         let mut peers = Self { processes: Vec::new(), scratch: tempfile::tempdir()? };
-        if rig.hardware().contains("simulated") {
-            section
-                .notes
-                .push("this GPU is simulated: rows are checked, no speed is reported, and no peer runs".into());
+        if rig.is_simulated() {
             return Ok(peers);
         }
         for (libraries, mut command, remedy) in programs(rig) {

@@ -113,15 +113,32 @@ impl Section {
             |arg: &String| if arg.contains([' ', '$', '*', '(']) { format!(" '{arg}'") } else { format!(" {arg}") };
         let args: String = options.args.iter().map(quoted).collect();
         let tuning = std::env::var("CASTIRON_TUNE").map_or(String::new(), |tuning| format!("CASTIRON_TUNE={tuning} "));
+        let caveats = [
+            (rig.is_simulated(), "this GPU is simulated: rows are checked, no speed is reported, and no peer runs"),
+            (rig.is_software(), "this driver runs on the CPU: its speeds say nothing about a GPU"),
+            (cfg!(debug_assertions) && rig.is_timed(options), "this is a debug build: its speeds mean little"),
+        ];
         Self {
             device: rig.name(),
             kind: rig.kind(),
             hardware: rig.hardware(),
             command: format!("{tuning}cargo bench{}{args}", if args.is_empty() { "" } else { " --" }),
             peers: Vec::new(),
-            notes: Vec::new(),
+            notes: caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1.into()).collect(),
             rows: Vec::new(),
         }
+    }
+
+    /// The device's name without its index.
+    pub fn device_kind(&self) -> &str {
+        self.device.split(':').next().unwrap_or_default()
+    }
+}
+
+impl Peer {
+    /// Its name, starred if its result differs.
+    pub fn label(&self) -> String {
+        format!("{}{}", self.library, if self.differs.is_some() { "*" } else { "" })
     }
 }
 

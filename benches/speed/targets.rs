@@ -26,7 +26,7 @@ fn least_ratio(kind: Kind, row: &Row) -> Option<f64> {
     })
 }
 
-const MXFP8: &str = "quantize mxfp8 bf16 to f8e4m3";
+const MXFP8: &str = "quantize bf16 to mxfp8";
 
 fn is_level_with(rival: &Rival) -> bool {
     rival.speedup.high >= 1.0 - NOISE

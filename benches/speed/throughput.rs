@@ -3,14 +3,15 @@
 use crate::catalogue::{Entry, entries};
 use crate::check::Sample;
 use crate::data::{self, Pattern};
+use crate::job::Job;
 use crate::options::{Options, size_name};
 use crate::peers::Peers;
 use crate::record::{Group, Kind, Row, Section};
 use crate::rig::{Rig, Rotation};
 use crate::targets::{CPU_IN_CACHE, CPU_LARGE, CUDA_LARGE};
-use crate::work::{Op, Work};
+use crate::work::Work;
 use crate::{Result, report, timing};
-use castiron::{DType, DynTensor, Error, Expr, Mode, Program};
+use castiron::{DType, Error};
 use std::collections::HashMap;
 
 /// The sizes to run, each with the only group that it is for, if any.
@@ -59,46 +60,30 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn measure(&mut self, work: &Work, row: &mut Row) -> Result<()> {
-        let is_timed = self.rig.is_timed(self.options);
+        let seconds = self.rig.is_timed(self.options).then_some(self.options.seconds);
         let mut rotation = Rotation::new(work, self.rig.cache_bytes());
         self.fill(work.from, rotation.bytes())?;
-        let (rig, pattern, program) = (&mut *self.rig, &self.patterns[&work.from], work.program()?);
-
-        let sample = Sample::new(work, pattern);
-        let [_, target] = rig.buffers()?;
-        Expr::scalar(0xa5u8).eval_into(&mut target.slice(0, ..work.slot_bytes())?)?;
-        let found = match call(rig, work, &program, 0, 1)? {
-            Some(result) => sample.read(&result)?,
-            None => rig.buffers().and_then(|[_, target]| sample.read(&work.output_in(target, 0)?.view()))?,
-        };
-        if let Some(difference) = sample.difference(&found) {
-            return Err(format!("castiron {difference}").into());
-        }
+        let (rig, pattern) = (&mut *self.rig, &self.patterns[&work.from]);
+        let (mut job, sample) = (Job::new(rig, work, &rotation)?, Sample::new(work, pattern));
+        job.check(rig, pattern, &sample)?;
         if row.group != Group::OtherPair || self.options.names_peers() {
             row.peers = self.peers.set_up(work, &rotation, pattern, &sample)?;
         }
 
         let libraries: Vec<_> = row.peers.iter().map(|peer| peer.library.clone()).collect();
-        let mut run = |who: usize, calls: usize| {
+        timing::measure(row, seconds, |who, calls| {
             if who >= 2 {
                 return self.peers.time(&libraries[who - 2], calls);
             }
             rig.start_clock()?;
             for (start, repeats) in rotation.take(calls) {
                 match who {
-                    0 => drop(call(rig, work, &program, start, repeats)?),
+                    0 => drop(job.call(rig, start, repeats)?),
                     _ => rig.copy(start..start + work.bytes_moved() / 2, repeats)?,
                 }
             }
             rig.stop_clock()
-        };
-        if is_timed {
-            row.record(&timing::interleave(2 + libraries.len(), self.options.seconds, run)?);
-        } else {
-            // Prove the timing code, and keep nothing that it says.
-            (0..2 + libraries.len()).try_for_each(|who| run(who, 2).map(drop))?;
-        }
-        Ok(())
+        })
     }
 
     /// Makes both buffers at least `bytes` long, and that much of the source the type's pattern.
@@ -117,21 +102,4 @@ impl Bench<'_> {
         }
         Ok(())
     }
-}
-
-/// Has castiron do the work in the slot that starts at byte `start`. Gives the last result, if it is a new tensor.
-fn call(rig: &mut dyn Rig, work: &Work, program: &Program, start: usize, repeats: usize) -> Result<Option<DynTensor>> {
-    if work.is_flat() && rig.call_typed(work, start, repeats)? {
-        return Ok(None);
-    }
-    let [source, target] = rig.buffers()?;
-    let inputs = work.inputs_in(&source.view(), start)?;
-    if work.op == Op::CastToNew {
-        let cast = || inputs[0].cast_to(work.to, Mode::new());
-        (1..repeats).try_for_each(|_| cast().map(drop))?;
-        return Ok(Some(cast()?));
-    }
-    let mut outputs = [work.output_in(target, start)?];
-    (0..repeats).try_for_each(|_| program.run_into(&inputs, &mut outputs))?;
-    Ok(None)
 }

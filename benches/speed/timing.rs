@@ -1,6 +1,7 @@
 //! Sampling contenders in turn, so that a machine's changes of pace fall on all alike.
 
 use crate::Result;
+use crate::record::Row;
 use serde::{Deserialize, Serialize};
 
 /// Long enough that the clock, and the wait for a GPU's first launch, cost under 0.3%.
@@ -39,11 +40,19 @@ impl Spread {
     }
 }
 
-/// Seconds per call, for each contender and round. `run(contender, calls)` gives the seconds that so many calls took.
-///
-/// Each has run once already. Contender 0 is sampled for about `seconds`. One that is far slower drops out early,
-/// as more samples of it would decide nothing.
-pub fn interleave(
+/// Times castiron, the baseline and the row's peers, numbered in that order. `run(contender, calls)` gives the seconds
+/// that so many calls took. With no `seconds` to sample for, it only proves that each can be run.
+pub fn measure(row: &mut Row, seconds: Option<f64>, mut run: impl FnMut(usize, usize) -> Result<f64>) -> Result<()> {
+    let contenders = 2 + row.peers.len();
+    match seconds {
+        Some(seconds) => interleave(contenders, seconds, run).map(|samples| row.record(&samples)),
+        None => (0..contenders).try_for_each(|who| run(who, 2).map(drop)),
+    }
+}
+
+/// Seconds per call, for each contender and round. One that is far slower than castiron drops out early, as more
+/// samples of it would decide nothing.
+fn interleave(
     contenders: usize,
     seconds: f64,
     mut run: impl FnMut(usize, usize) -> Result<f64>,

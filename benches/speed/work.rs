@@ -1,6 +1,7 @@
 //! One piece of work: what is computed, and where its operands lie in a rig's two buffers.
 
 use crate::Result;
+use castiron::quant::Scheme;
 use castiron::{DType, Dyn, Expr, Mode, Program, TensorView, TensorViewMut};
 
 pub const CLIP_BOUNDS: [i8; 2] = [-1, 3];
@@ -20,6 +21,9 @@ pub enum Op {
     /// `silu(a) × b`.
     SiluMul,
     Gelu,
+    Quantize(Scheme),
+    /// Of the quantised input.
+    Dequantize(Scheme),
 }
 
 impl Op {
@@ -33,6 +37,9 @@ impl Op {
             Self::MulAddRow => "mul_add_row",
             Self::SiluMul => "silu_mul",
             Self::Gelu => "gelu",
+            Self::Quantize(scheme) if scheme.scale_dtype() == DType::F8E8M0 => "quantize_mx",
+            Self::Quantize(_) => "quantize",
+            Self::Dequantize(_) => "dequantize",
         }
     }
 }
@@ -123,19 +130,31 @@ impl Work {
     /// The fewest bytes that any implementation reads and writes.
     pub fn bytes_moved(&self) -> usize {
         let whole_inputs = self.inputs.iter().filter(|input| !input.strides.contains(&0)).count();
-        whole_inputs * bytes_of(self.from, self.len()) + bytes_of(self.to, self.len())
+        let (input, output) = (bytes_of(self.from, self.len()), bytes_of(self.to, self.len()));
+        let quantized = |scheme: Scheme| {
+            let scales = scheme.scale_shape(&self.output.shape).map_or(0, |shape| shape.iter().product());
+            bytes_of(scheme.element(), self.len()) + bytes_of(scheme.scale_dtype(), scales)
+        };
+        match self.op {
+            // Finding a tensor-wide scale takes a pass of its own.
+            Op::Quantize(scheme) => (1 + usize::from(scheme.needs_peak())) * input + quantized(scheme),
+            Op::Dequantize(scheme) => quantized(scheme) + output,
+            _ => whole_inputs * input + output,
+        }
     }
 
     /// The room that the work, or a copy of as many bytes, needs in each buffer.
     pub fn slot_bytes(&self) -> usize {
         let inputs_end = self.inputs.iter().map(View::end).max().unwrap_or(0);
-        bytes_of(self.from, inputs_end).max(bytes_of(self.to, self.output.end()))
+        let operands = bytes_of(self.from, inputs_end).max(bytes_of(self.to, self.output.end()));
+        operands.max((self.bytes_moved() / 2).next_multiple_of(256))
     }
 
+    /// The elementwise part of the work.
     pub fn program(&self) -> Result<Program> {
         let input = |index| Expr::input_of(self.from, index);
         let result = match self.op {
-            Op::Cast | Op::CastToNew => input(0),
+            Op::Cast | Op::CastToNew | Op::Quantize(_) | Op::Dequantize(_) => input(0),
             Op::Clip => input(0).clip(CLIP_BOUNDS[0], CLIP_BOUNDS[1]),
             Op::ScaleClipCast => (input(0) * FUSED_SCALE).clip(-FUSED_LIMIT, FUSED_LIMIT),
             Op::MulAddRow => input(0) * input(1) + input(2),

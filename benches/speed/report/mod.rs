@@ -1,5 +1,7 @@
 //! Showing results: on the terminal as they come, and at the end as files.
 
+mod page;
+mod svg;
 mod table;
 
 use crate::options::{Options, size_name};
@@ -42,11 +44,41 @@ pub fn publish(run: &Run, options: &Options) -> Result<()> {
     }
     let write = || -> Result<()> {
         std::fs::create_dir_all(&options.out)?;
+        for (file, _, svg) in run.sections.iter().flat_map(charts) {
+            std::fs::write(options.out.join(file), svg)?;
+        }
         Ok(std::fs::write(options.out.join("results.json"), serde_json::to_string_pretty(run)?)?)
     };
     write().map_err(|error| format!("{}: {error}", options.out.display()))?;
     println!("\nresults are in {}", options.out.display());
-    Ok(())
+    match &options.page {
+        Some(_) if run.rows().any(|row| row.failure.is_some()) => Err("rows FAILED, so the page is unchanged".into()),
+        Some(file) => page::rewrite(file, run).map_err(|error| format!("{}: {error}", file.display()).into()),
+        None => Ok(()),
+    }
+}
+
+/// The rows of the short chart, which is for a README.
+const HEADLINES: [&str; 8] = [
+    "cast f32 to bf16",
+    "cast f32 to f8e4m3",
+    "cast f8e4m3 to bf16",
+    "clip f32",
+    "transpose f32",
+    "nchw-nhwc c3 u8 to f32",
+    "fused scale-clip f32 to f8e4m3",
+    "quantize bf16 to mxfp8",
+];
+
+/// Each chart's file name, its caption if the page shows it, and its text.
+fn charts(section: &Section) -> impl Iterator<Item = (String, Option<&str>, String)> {
+    let charts = [
+        ("summary", None, svg::bars(section, |row| HEADLINES.contains(&row.name.as_str()))),
+        ("peers", Some("Each row beside its fastest peers"), svg::bars(section, |_| true)),
+        ("pairs", Some("The speed of all 529 casts"), svg::heat_map(section)),
+    ];
+    let device = section.device.trim_end_matches(":0").replace(':', "-");
+    charts.into_iter().filter_map(move |(name, caption, svg)| Some((format!("{device}-{name}.svg"), caption, svg?)))
 }
 
 fn tally(section: &Section) -> String {

@@ -1,7 +1,7 @@
 //! A row as the cells of a table.
 
 use crate::options::size_name;
-use crate::record::{Group, Row};
+use crate::record::{Group, Peer, Row};
 use crate::timing::Spread;
 
 pub const HEADINGS: [&str; 8] = ["work", "size", "GB/s", "spread", "copy", "× copy", "targets", "peers"];
@@ -28,12 +28,9 @@ fn speed(row: &Row, seconds: &Spread) -> String {
 }
 
 pub fn cells(row: &Row) -> [String; 8] {
-    let star = |differs: &Option<String>| if differs.is_some() { "*" } else { "" };
     let (targets, peers): (Vec<_>, Vec<_>) = match (&row.failure, row.seconds) {
         (Some(failure), _) => (vec![format!("FAILED: {failure}")], Vec::new()),
-        (_, None) => {
-            (vec!["checked".into()], row.peers.iter().map(|peer| peer.library.clone() + star(&peer.differs)).collect())
-        }
+        (_, None) => (vec!["checked".into()], row.peers.iter().map(Peer::label).collect()),
         _ => (
             row.targets
                 .iter()
@@ -41,9 +38,7 @@ pub fn cells(row: &Row) -> [String; 8] {
                 .collect(),
             row.ranked_peers()
                 .iter()
-                .map(|(peer, timing)| {
-                    format!("{}{} {}", peer.library, star(&peer.differs), speed(row, &timing.seconds))
-                })
+                .map(|(peer, timing)| format!("{} {}", peer.label(), speed(row, &timing.seconds)))
                 .collect(),
         ),
     };

@@ -2,8 +2,10 @@
 
 mod cpu;
 #[cfg(feature = "cuda")]
-pub mod cuda;
+mod cuda;
 mod host_buffer;
+#[cfg(any(feature = "wgpu", feature = "opencl"))]
+mod portable;
 
 use crate::Result;
 use crate::catalogue::common_pairs;
@@ -37,8 +39,13 @@ pub trait Rig {
         false
     }
 
+    /// Whether this stands in for a GPU and only computes its results.
+    fn is_simulated(&self) -> bool {
+        self.hardware().contains("simulated")
+    }
+
     fn is_timed(&self, options: &Options) -> bool {
-        !options.only_checks && !self.hardware().contains("simulated")
+        !options.only_checks && !self.is_simulated()
     }
 
     /// The size of a cache that calls must not find their data in.
@@ -153,9 +160,14 @@ pub fn for_each(options: &Options, mut visit: impl FnMut(&mut dyn Rig) -> Result
 }
 
 fn open(device: Device) -> Result<Box<dyn Rig>> {
-    #[cfg(feature = "cuda")]
-    if device.is_cuda() {
-        return Ok(Box::new(cuda::Cuda::new(device)?));
-    }
-    if device.is_cpu() { Ok(Box::new(cpu::Cpu::new())) } else { Err(format!("no benchmark for {device}").into()) }
+    Ok(match device.to_string().split(':').next() {
+        #[cfg(feature = "cuda")]
+        Some("cuda") => Box::new(cuda::Cuda::new(device)?),
+        #[cfg(feature = "wgpu")]
+        Some("wgpu") => Box::new(portable::Portable::new(device, portable::wgpu_copy)),
+        #[cfg(feature = "opencl")]
+        Some("opencl") => Box::new(portable::Portable::new(device, portable::opencl_copy)),
+        Some("cpu") => Box::new(cpu::Cpu::new()),
+        _ => return Err(format!("the benchmark has no rig for {device}").into()),
+    })
 }
