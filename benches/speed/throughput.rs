@@ -11,7 +11,8 @@ use crate::rig::{Rig, Rotation};
 use crate::targets::{CPU_IN_CACHE, CPU_LARGE, CUDA_LARGE};
 use crate::work::Work;
 use crate::{Result, report, timing};
-use castiron::{DType, Error};
+use castiron::{DType, Device, Error, TensorSpec};
+use rayon::prelude::*;
 use std::collections::HashMap;
 
 /// The sizes to run, each with the only group that it is for, if any.
@@ -31,10 +32,12 @@ pub fn run(rig: &mut dyn Rig, options: &Options, section: &mut Section) -> Resul
     report::print_heading(section);
     let mut bench = Bench { rig, options, peers, patterns: HashMap::new(), filled: None, capacity: 0 };
     for (len, only) in sizes(bench.rig, options) {
-        for Entry { name, group, work } in entries(len, options.all_pairs) {
-            if !options.selects(&name) || only.is_some_and(|only| only != group) {
-                continue;
-            }
+        let mut entries = entries(len, options.all_pairs);
+        entries.retain(|entry| options.selects(&entry.name) && only.is_none_or(|only| only == entry.group));
+        if bench.rig.kind() == Kind::Cuda && bench.rig.is_timed(options) {
+            compile_pairs(bench.rig.device(), &entries);
+        }
+        for Entry { name, group, work } in entries {
             let mut row = Row::new(&name, group, len, work.bytes_moved());
             let outcome = bench.measure(&work, &mut row);
             match outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
@@ -46,6 +49,17 @@ pub fn run(rig: &mut dyn Rig, options: &Options, section: &mut Section) -> Resul
         }
     }
     Ok(())
+}
+
+/// One at a time, the 529 kernels would take longer to compile than to measure. A failure shows again in its row.
+fn compile_pairs(device: &Device, entries: &[Entry]) {
+    entries.par_iter().filter(|entry| entry.group == Group::OtherPair).for_each(|Entry { work, .. }| {
+        let prepare = || -> Result<()> {
+            let input = TensorSpec::new(work.from, [work.len()])?;
+            Ok(work.program()?.prepare(device, &[input], None)?)
+        };
+        _ = prepare();
+    });
 }
 
 struct Bench<'a> {
@@ -61,7 +75,10 @@ struct Bench<'a> {
 impl Bench<'_> {
     fn measure(&mut self, work: &Work, row: &mut Row) -> Result<()> {
         let seconds = self.rig.is_timed(self.options).then_some(self.options.seconds);
-        let mut rotation = Rotation::new(work, self.rig.cache_bytes());
+        // A check needs only enough slots to prove the rotation.
+        let cache_bytes =
+            self.rig.cache_bytes().min(if seconds.is_some() { usize::MAX } else { work.bytes_moved() / 2 });
+        let mut rotation = Rotation::new(work, cache_bytes);
         self.fill(work.from, rotation.bytes())?;
         let (rig, pattern) = (&mut *self.rig, &self.patterns[&work.from]);
         let (mut job, sample) = (Job::new(rig, work, &rotation)?, Sample::new(work, pattern));
