@@ -40,11 +40,13 @@ pub fn run(rig: &mut dyn Rig, options: &Options, section: &mut Section) -> Resul
         for Entry { name, group, work } in entries {
             let mut row = Row::new(&name, group, len, work.bytes_moved());
             let outcome = bench.measure(&work, &mut row);
-            match outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
-                Some(why @ (Error::Unsupported { .. } | Error::OutOfMemory { .. })) => {
-                    report::note(section, format!("left out {name} at {}: {why}", size_name(len)));
-                }
-                _ => report::add(section, row, outcome),
+            let is_excuse = |error: &&Error| match error {
+                Error::Unsupported { .. } => section.kind == Kind::Portable,
+                _ => matches!(error, Error::OutOfMemory { .. }),
+            };
+            match outcome.as_ref().err().and_then(|error| error.downcast_ref()).filter(is_excuse) {
+                Some(why) => report::note(section, format!("left out {name} at {}: {why}", size_name(len))),
+                None => report::add(section, row, outcome),
             }
         }
     }
