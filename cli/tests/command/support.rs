@@ -139,7 +139,9 @@ impl Scratch {
 
     /// `castiron` with arguments that are separated by spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_castiron"));
+        // A GPU bundle moves the binary, and says where to.
+        let mut command =
+            Command::new(std::env::var_os("CARGO_BIN_EXE_castiron").unwrap_or(env!("CARGO_BIN_EXE_castiron").into()));
         command.args(arguments.split_whitespace()).current_dir(self.0.path());
         command
     }
