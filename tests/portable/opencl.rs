@@ -53,7 +53,10 @@ fn bad_queues_and_buffers_give_errors() -> Result<()> {
     }
     assert!(matches!(tensor::<u8>(&own, &six, [7]), Err(Error::View { .. })));
     assert!(matches!(tensor::<u8>(&Device::cpu(), &six, [6]), Err(Error::DeviceMismatch { .. })));
-    assert!(matches!(tensor::<U4>(&own, &six, [12])?.cast::<u8>(), Err(Error::Storage { .. })));
+    let nibbles = tensor::<U4>(&own, &six, [12])?;
+    for reaching_the_end in [nibbles.clone(), nibbles.slice(0, 11..)?.broadcast([64])?] {
+        assert!(matches!(reaching_the_end.cast::<u8>(), Err(Error::Storage { .. })));
+    }
 
     let x = tensor::<u8>(&own, &six, [6])?;
     let huge = x.broadcast([1 << 28, 1 << 28, 6])?.contiguous(Order::RowMajor);

@@ -105,14 +105,13 @@ impl Cutter<'_> {
         if let Some(i) = windows.iter().position(|window| window.len() > self.policy.window_bytes) {
             return Err(halve(shape, |axis| (shape[axis] - 1) * tracks[i].strides[axis].unsigned_abs()));
         }
-        // A caller's buffer can end inside a chunk.
+        // A caller's buffer can end inside a chunk. Then the whole chunks are vectorised and the tail is gathered.
         if let Form::Vector { chunk } = variant.form
             && windows.iter().zip(self.capacities).any(|(window, &capacity)| window.end > capacity)
         {
-            return match shape[last].saturating_sub((phase + shape[last]) % chunk) {
-                0 => self.piece(region, self.gather()),
-                whole => Err((last, whole)),
-            };
+            let tail = (phase + shape[last]) % chunk;
+            let has_both = 0 < tail && tail < shape[last];
+            return if has_both { Err((last, shape[last] - tail)) } else { self.piece(region, self.gather()) };
         }
 
         let steps = |axis: usize| (shape[axis] + if axis == last { shift } else { 0 }).div_ceil(step[axis]);
@@ -141,7 +140,7 @@ impl Cutter<'_> {
         let (area, side) = (self.policy.tile(), self.policy.tile_side);
         let fit = |len: usize, other: usize| len.min(area / other / side * side);
         let width = fit(columns, rows.min(side));
-        (rows.min(fit(rows, width.min(side))).min(area / width), width)
+        (fit(rows, width.min(side)), width)
     }
 
     fn window(&self, region: &Region, variant: Variant, operand: usize) -> Range<usize> {
