@@ -15,6 +15,7 @@ pub(crate) struct Policy {
     pub parallel_from_bytes: usize,
     pub tile_read_bytes: usize,
     pub tile_write_bytes: usize,
+
     pub join_rows_below: usize,
     pub cached_from_bytes: usize,
     pub cache_bytes: usize,
@@ -42,8 +43,8 @@ impl Policy {
             parallel_from_bytes: tuned("cpu_parallel_from", 2 << 20),
             // The runs in which a transposition reads and writes. Shorter ones waste DRAM's open rows; with longer
             // ones, the tile being prefetched evicts itself when strides are powers of two.
-            tile_read_bytes: tile("cpu_tile_read", 256),
-            tile_write_bytes: tile("cpu_tile_write", 256),
+            tile_read_bytes: tile("cpu_tile_read", 512),
+            tile_write_bytes: tile("cpu_tile_write", 512),
             // Copying shorter rows together into a block costs less than starting the kernels for each.
             join_rows_below: tuned("cpu_join_rows_below", 128),
             // Allocators keep smaller buffers themselves, and map fresh pages for larger ones.

@@ -1,11 +1,12 @@
 //! From a kernel to instructions on blocks.
 
+use super::gelu::Gelu;
 use super::{Action, Instruction, Schedule, Slot};
 use crate::backend::cpu::cast::{Register, Route};
 use crate::backend::cpu::loops::{read_word, splat};
 use crate::backend::cpu::simd::{Block, Simd};
 use crate::dtype::DType;
-use crate::program::{Kernel, Primitive, Step};
+use crate::program::{Kernel, NodeId, Primitive, Step};
 use crate::scalar::{Conversion, is_nan};
 use smallvec::SmallVec;
 
@@ -27,27 +28,33 @@ impl Schedule {
         let mut values = SmallVec::<[Value; 16]>::with_capacity(kernel.nodes.len());
         let mut uses = SmallVec::<[u32; 16]>::from_elem(0, kernel.nodes.len());
         kernel.nodes.iter().flat_map(|node| &node.args).chain(&kernel.outputs).for_each(|&id| uses[id as usize] += 1);
-        for (node, uses) in kernel.nodes.iter().zip(uses) {
+        let gelus: SmallVec<[_; 2]> =
+            (0..kernel.nodes.len() as NodeId).filter_map(|id| Some((id, Gelu::find(kernel, &uses, id)?))).collect();
+        for (id, (node, uses)) in (0..).zip(kernel.nodes.iter().zip(uses)) {
             let first_new = schedule.next_slot();
             let args: SmallVec<[Value; 3]> = node.args.iter().map(|&id| values[id as usize]).collect();
             let dtype_of = |arg: usize| kernel.node(node.args[arg]).dtype;
-            let value = match node.step {
-                Step::Input(input) => {
+            let gelu = gelus.iter().find(|&&(product, _)| product == id);
+            let value = match (gelu, &node.step) {
+                (Some(&(_, (gelu, x, _))), _) => schedule.emit(Action::Gelu(gelu), node.dtype, &[values[x as usize]]),
+                // Nothing reads this value.
+                _ if gelus.iter().any(|(_, (.., between))| between.contains(&id)) => Value::Uniform(0, node.dtype),
+                (_, &Step::Input(input)) => {
                     let raw = uniform(input).map_or(Value::Varying(input), |bits| Value::Uniform(bits, node.dtype));
                     schedule.route(Route::copy(node.dtype), node.dtype, &[raw])
                 }
-                Step::Scalar(index) => Value::Uniform(scalars[index], node.dtype),
-                Step::Constant(bits) => Value::Uniform(bits, node.dtype),
-                Step::Position(track) => Value::Varying(inputs + track),
-                Step::Noise => schedule.emit(Action::Noise, node.dtype, &args),
-                Step::Cast(conversion) => {
+                (_, &Step::Scalar(index)) => Value::Uniform(scalars[index], node.dtype),
+                (_, &Step::Constant(bits)) => Value::Uniform(bits, node.dtype),
+                (_, &Step::Position(track)) => Value::Varying(inputs + track),
+                (_, &Step::Noise) => schedule.emit(Action::Noise, node.dtype, &args),
+                (_, &Step::Cast(conversion)) => {
                     schedule.route(Route::cast(dtype_of(0), node.dtype, conversion), node.dtype, &args)
                 }
-                Step::Reinterpret => args[0],
-                Step::Op(Primitive::Clip) => schedule.clip(node.dtype, &args),
-                Step::Op(Primitive::Mul) if node.dtype == DType::F32 => schedule.multiply_f32(&args),
-                Step::Op(op) => schedule.emit(Action::Op(op, dtype_of(args.len() - 1)), node.dtype, &args),
-                Step::Custom(_) => unreachable!("`prepare` refuses custom steps"),
+                (_, &Step::Reinterpret) => args[0],
+                (_, &Step::Op(Primitive::Clip)) => schedule.clip(node.dtype, &args),
+                (_, &Step::Op(Primitive::Mul)) if node.dtype == DType::F32 => schedule.multiply_f32(&args),
+                (_, &Step::Op(op)) => schedule.emit(Action::Op(op, dtype_of(args.len() - 1)), node.dtype, &args),
+                (_, &Step::Custom(_)) => unreachable!("`prepare` refuses custom steps"),
             };
             if let Value::Varying(slot) = value
                 && (slot >= first_new || schedule.unshared == Some(slot))

@@ -17,6 +17,37 @@ macro_rules! polynomial {
     ($x:expr; $first:expr, $($rest:expr),+ $(,)?) => { $x.mul_add(polynomial!($x; $($rest),+), $first) };
 }
 
+/// Values that take each step together. One long chain of steps leaves a core waiting for itself; two keep it busy.
+#[derive(Clone, Copy)]
+pub(super) struct Abreast<const N: usize>(pub [f32; N]);
+
+impl<const N: usize> From<f32> for Abreast<N> {
+    #[inline(always)]
+    fn from(value: f32) -> Self {
+        Self([value; N])
+    }
+}
+
+impl<const N: usize> Abreast<N> {
+    /// `step` is also given each value's index.
+    #[inline(always)]
+    pub fn map(mut self, step: impl Fn(f32, usize) -> f32) -> Self {
+        for index in 0..N {
+            self.0[index] = step(self.0[index], index);
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: impl Into<Self>, term: impl Into<Self>) -> Self {
+        let (factor, term) = (factor.into(), term.into());
+        self.map(
+            #[inline(always)]
+            |x, index| x.mul_add(factor.0[index], term.0[index]),
+        )
+    }
+}
+
 /// Keeps NaN.
 #[inline(always)]
 fn at_most(x: f32, limit: f32) -> f32 {
@@ -25,7 +56,7 @@ fn at_most(x: f32, limit: f32) -> f32 {
 
 /// e^`r` for |`r`| up to ½ ln 2.
 #[inline(always)]
-fn exp_near_zero(r: f32) -> f32 {
+fn exp_near_zero<const N: usize>(r: Abreast<N>) -> Abreast<N> {
     polynomial!(r; 1.0, 1.0, 0.499_999_94, 0.166_665_2, 0.041_668_28, 0.008_368_877, 0.001_381_993_1)
 }
 
@@ -42,7 +73,7 @@ pub(super) fn exp(x: f32) -> f32 {
     let x = at_most(if x < -105.0 { -105.0 } else { x }, 89.0);
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
-    scale(exp_near_zero(n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x))), rounded)
+    scale(exp_near_zero(Abreast([n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x))])).0[0], rounded)
 }
 
 #[inline(always)]
@@ -132,23 +163,31 @@ pub(super) fn tanh(x: f32) -> f32 {
     (if a < 0.625 { near } else { far }).copysign(x)
 }
 
-/// erfc(`a`) = e^(−a²) × a ratio of polynomials, for `a` from 0 to 10.1, beyond which it is zero.
+/// erfc(a) = e^(−a²) × a ratio of polynomials, for a from 0 to 10.1, beyond which it is zero.
 #[inline(always)]
-fn erfc_of_magnitude(a: f32) -> f32 {
-    let rounded = (a * a).mul_add(-LOG2_E, ROUNDER);
-    let n = rounded - ROUNDER;
+pub(super) fn erfc_abreast<const N: usize>(x: Abreast<N>) -> Abreast<N> {
+    // The exponential is made 2^64 times too large and the ratio as much too small, so that only their product can
+    // be subnormal, and 2^n is an addition to an exponent.
+    const TINY: f32 = 1.0 / (1u128 << 64) as f32;
     // The square enters unrounded, after a part of n ln 2 that is short enough to be exact.
     const LN_2_HEAD: f32 = 355.0 / 512.0;
-    let r = n.mul_add((LN_2_HEAD as f64 - core::f64::consts::LN_2) as f32, (-a).mul_add(a, n * -LN_2_HEAD));
-    let above = polynomial!(a; 1.0, 1.237_080_2, 0.730_106_5, 0.228_462_01, 0.032_619_607);
+    let a = x.map(|x, _| at_most(x.abs(), 10.1));
+    let rounded = a.map(|a, _| a * a).mul_add(-LOG2_E, ROUNDER + 64.0);
+    let n = rounded.map(|rounded, _| rounded - (ROUNDER + 64.0));
+    let above = polynomial!(a; TINY, 1.237_080_2 * TINY, 0.730_106_5 * TINY, 0.228_462_01 * TINY, 0.032_619_607 * TINY);
+    let head = a.map(|a, _| -a).mul_add(a, n.map(|n, _| n * -LN_2_HEAD));
     let below = polynomial!(a; 1.0, 2.365_459_7, 2.399_234_8, 1.322_553_2, 0.404_965_13, 0.057_816_036);
-    scale(exp_near_zero(r) * (above / below), rounded)
+    let r = n.mul_add((f64::from(LN_2_HEAD) - core::f64::consts::LN_2) as f32, head);
+    let ratio = above.map(|above, index| above / below.0[index]);
+    exp_near_zero(r).map(|power, index| {
+        let tail = f32::from_bits(power.to_bits().wrapping_add(rounded.0[index].to_bits() << 23)) * ratio.0[index];
+        if x.0[index] < 0.0 { 2.0 - tail } else { tail }
+    })
 }
 
 #[inline(always)]
 pub(super) fn erfc(x: f32) -> f32 {
-    let tail = erfc_of_magnitude(at_most(x.abs(), 10.1));
-    if x < 0.0 { 2.0 - tail } else { tail }
+    erfc_abreast(Abreast([x])).0[0]
 }
 
 #[inline(always)]
@@ -156,6 +195,6 @@ pub(super) fn erf(x: f32) -> f32 {
     let a = at_most(x.abs(), 4.0);
     let curve = polynomial!(a * a; 0.128_379_17, -0.376_126_26, 0.112_835_79, -0.026_853_347, 0.005_187_162,
         -0.000_799_785_3, 7.806_903e-5);
-    let (near, far) = (curve.mul_add(a, a), 1.0 - erfc_of_magnitude(a));
+    let (near, far) = (curve.mul_add(a, a), 1.0 - erfc(a));
     (if a < 1.0 { near } else { far }).copysign(x)
 }

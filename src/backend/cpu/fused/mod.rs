@@ -1,6 +1,7 @@
 //! Runs any kernel on one cache-sized block, an instruction at a time.
 
 mod compile;
+mod gelu;
 mod math;
 pub(super) mod ops;
 
@@ -68,6 +69,7 @@ enum Action {
     Splat(u64, usize),
     Route(Route),
     Op(Primitive, DType),
+    Gelu(gelu::Gelu),
     Noise,
 }
 
@@ -81,6 +83,7 @@ impl Action {
                 Self::Splat(..) => {}
                 Self::Route(ref route) => route.run(block, spare),
                 Self::Op(op, dtype) => ops::run(op, dtype, &block),
+                Self::Gelu(gelu) => gelu.run(&block),
                 Self::Noise => {
                     let [seed, offset, positions] = block.args.map(<*const u8>::cast::<u64>);
                     let positions = std::slice::from_raw_parts(positions, block.len);
@@ -130,7 +133,7 @@ impl<'a> Evaluator<'a> {
     pub fn offer_target(&mut self, output: usize, target: Option<*mut u8>) {
         let Schedule { sources, instructions, outputs, .. } = self.schedule;
         if let Some(index) = outputs[output].checked_sub(*sources)
-            && matches!(instructions[index].action, Action::Route(_) | Action::Op(..))
+            && !matches!(instructions[index].action, Action::Splat(..) | Action::Noise)
         {
             self.targets[index] = target;
         }

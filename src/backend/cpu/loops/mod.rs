@@ -10,6 +10,7 @@ pub(crate) use window::{Extent, Window, copy, read_word, splat};
 
 use super::cast::Route;
 use super::fused::Schedule;
+use super::simd::LINE;
 use super::{Engine, device::address, flat::Pass};
 use crate::backend::Job;
 use crate::error::Result;
@@ -29,6 +30,8 @@ struct Task<'a> {
     /// Too large for the caches.
     is_large: bool,
     in_place: bool,
+    /// The job only copies its one transposed input, so tiles need not go through the evaluator.
+    is_transposition: bool,
     streams: bool,
 }
 
@@ -36,6 +39,13 @@ struct Task<'a> {
 unsafe impl Sync for Task<'_> {}
 
 impl Task<'_> {
+    /// The box that staging memory is laid out as. Blocks need it dense; a plain transposition does better with
+    /// rows an odd number of lines apart, which then fall into different cache sets.
+    fn staged(&self, [planes, rows, columns]: Extent, size: usize) -> Extent {
+        let pads = self.is_transposition && (columns * size).is_multiple_of(2 * LINE);
+        [planes, rows, columns + if pads { LINE / size } else { 0 }]
+    }
+
     #[inline]
     fn is_tiled(&self) -> bool {
         matches!(self.plan.kind, Loop::Tiled { .. })
@@ -80,6 +90,7 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         engine,
         plan,
         bases: &bases,
+        is_transposition: schedule.is_identity() && inputs == 1 && plan.tracks[0].access == Access::Transposed,
         schedule,
         tiling: Tiling::new(
             plan,

@@ -78,10 +78,37 @@ pub(crate) unsafe fn copy(simd: Simd, mut from: Window, mut to: Window, mut exte
         unsafe {
             match (from.bits, to.bits) {
                 (0, _) => each_row.for_each(|(from, to)| count(from, to.address().cast(), columns)),
+                (4, _) if from.strides[1] == 1 && from.strides[2] != 1 => {
+                    unpack_transposed(simd, from, to, rows, columns)
+                }
                 (4, _) => each_row.for_each(|(from, to)| nibble::unpack(simd, from, to, columns)),
                 (_, 4) => each_row.for_each(|(from, to)| nibble::pack(simd, from, to, columns)),
                 _ => with_word!(from.size(), T => Matrix::<T>::new(from, to, rows, columns).copy(simd, streams)),
             }
+        }
+    }
+}
+
+/// Unpacks along the source's own runs, a square at a time, and transposes the bytes.
+unsafe fn unpack_transposed(simd: Simd, from: Window, to: Window, rows: usize, columns: usize) {
+    const SIDE: usize = 128;
+    let mut square = std::mem::MaybeUninit::<[u8; SIDE * SIDE]>::uninit();
+    let runs = Window::dense(square.as_mut_ptr().cast(), 1, [1, SIDE, SIDE]);
+    for (row, column) in
+        (0..rows).step_by(SIDE).flat_map(|row| (0..columns).step_by(SIDE).map(move |column| (row, column)))
+    {
+        let (corner, extent) = ([0, row, column], [1, SIDE.min(rows - row), SIDE.min(columns - column)]);
+        // SAFETY: the square is part of the caller's plane, and fits the buffer.
+        unsafe {
+            for run in 0..extent[2] {
+                nibble::unpack(
+                    simd,
+                    from.moved(corner).transposed().moved([0, run, 0]),
+                    runs.moved([0, run, 0]),
+                    extent[1],
+                );
+            }
+            copy(simd, runs.transposed(), to.moved(corner), extent, false);
         }
     }
 }

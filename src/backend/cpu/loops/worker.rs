@@ -35,7 +35,11 @@ impl<'a> Operand<'a> {
     fn new(task: &Task<'a>, number: usize, index: usize) -> Result<Self> {
         let (track, base) = (&task.plan.tracks[index], task.bases.get(index).copied().unwrap_or_default());
         let home = Window { base, bits: track.bits, start: 0, strides: [0; 3] };
-        let staged = if track.access == Access::Transposed { task.tiling.tile.iter().product() } else { 0 };
+        let staged = if track.access == Access::Transposed {
+            task.staged(task.tiling.tile, home.size()).iter().product()
+        } else {
+            0
+        };
         let staging = try_vec((staged * home.size()).div_ceil(LINE), || Line(MaybeUninit::uninit()))?;
         Ok(Self { number, track, base, home, window: home, staging, held: None, ahead: Lookahead::default() })
     }
@@ -54,7 +58,11 @@ impl<'a> Operand<'a> {
         self.home = task.tiling.window(tile, self.track, self.base);
         self.window = self.home;
         if self.is_staged() {
-            self.window = Window::dense(self.staging.as_mut_ptr().cast(), self.home.size(), tile.extent);
+            self.window = Window::dense(
+                self.staging.as_mut_ptr().cast(),
+                self.home.size(),
+                task.staged(tile.extent, self.home.size()),
+            );
             self.held = None;
         }
     }
@@ -135,15 +143,18 @@ impl<'a> Worker<'a> {
             // SAFETY: the tile lies within the plan, and staging memory holds a whole one.
             unsafe {
                 for source in &mut self.sources {
-                    if source.is_staged() {
-                        copy(simd, source.home, source.window, tile.extent, false);
-                    }
                     if let Some(next) = next.filter(|_| source.track.bits != 0) {
                         source.ahead =
                             Lookahead::new(task.tiling.window(&next, source.track, source.base), next.extent);
                     }
+                    if source.is_staged() {
+                        copy(simd, source.home, source.window, tile.extent, false);
+                    }
                 }
-                self.run_blocks(tile.extent);
+                match task.is_transposition {
+                    true => self.write(self.sources[0].window, self.outputs[0].window, tile.extent, task.streams),
+                    false => self.run_blocks(tile.extent),
+                }
                 for output in self.outputs.iter().filter(|output| output.is_staged()) {
                     copy(simd, output.window, output.home, tile.extent, false);
                 }
@@ -200,33 +211,39 @@ impl<'a> Worker<'a> {
                 }
             }
             self.evaluator.run(len);
-            let mut unpaced = if task.is_large && task.is_tiled() { len } else { 0 };
-            for output in &self.outputs {
-                let (window, result) = (output.window.moved(corner), self.evaluator.output(output.number).cast_mut());
-                let streams = task.streams && !output.is_staged();
+            for index in 0..self.outputs.len() {
+                let (output, result) = (&self.outputs[index], self.evaluator.output(index).cast_mut());
+                let (window, streams) = (output.window.moved(corner), task.streams && !output.is_staged());
                 match window.as_block(extent) {
                     Some(block) if block == result => {}
-                    Some(block) if streams => simd.stream(result, block, len * window.size()),
-                    // Reads and writes overlap only if they are asked for in turns.
-                    None if streams
-                        && unpaced > 0
-                        && window.bits >= 8
-                        && window.strides[2] == 1
-                        && extent[0] == 1
-                        && extent[2] * window.size() >= LINE =>
-                    {
-                        let bytes = extent[2] * window.size();
-                        for row in 0..extent[1] {
-                            self.sources.iter_mut().for_each(|source| source.look_ahead(simd, extent[2]));
-                            simd.stream(result.add(row * bytes), window.moved([0, row, 0]).address(), bytes);
-                        }
-                        unpaced = 0;
-                    }
-                    _ => copy(simd, Window::dense(result, window.size(), extent), window, extent, streams),
+                    Some(block) if streams && !task.is_tiled() => simd.stream(result, block, len * window.size()),
+                    _ => self.write(Window::dense(result, window.size(), extent), window, extent, streams),
                 }
             }
-            if unpaced > 0 {
-                self.sources.iter_mut().for_each(|source| source.look_ahead(simd, unpaced));
+        }
+    }
+
+    /// Copies results to an output, and prefetches as much of the next tile. Reads and writes overlap only if they
+    /// are asked for in turns, so this goes row by row where rows are worth streaming.
+    unsafe fn write(&mut self, from: Window, to: Window, extent: Extent, streams: bool) {
+        let (simd, [planes, rows, columns]) = (self.task.engine.simd, extent);
+        let bytes = columns * to.size();
+        let by_rows = streams
+            && planes == 1
+            && to.bits >= 8
+            && to.strides[2] == 1
+            && bytes >= 2 * LINE
+            && to.as_block(extent).is_none();
+        // SAFETY: the caller vouches for both boxes. The rows of `from` are contiguous.
+        unsafe {
+            if by_rows {
+                for row in 0..rows {
+                    self.sources.iter_mut().for_each(|source| source.look_ahead(simd, columns));
+                    simd.stream(from.moved([0, row, 0]).address(), to.moved([0, row, 0]).address(), bytes);
+                }
+            } else {
+                self.sources.iter_mut().for_each(|source| source.look_ahead(simd, planes * rows * columns));
+                copy(simd, from, to, extent, streams);
             }
         }
     }

@@ -245,7 +245,11 @@ unsafe fn in_groups(
     convert: &dyn Fn(*const u8, *mut u8, usize, Option<Streaming>),
 ) {
     let (from, to) = (block.args[0], block.out);
-    let head = if streaming.is_some() { (to.addr().wrapping_neg() % LINE / to_size).min(block.len) } else { 0 };
+    // Otherwise a long block gains by aligning its wider side, where more accesses would straddle two lines.
+    let (aligned, size) =
+        if streaming.is_some() || to_size >= from_size { (to.addr(), to_size) } else { (from.addr(), from_size) };
+    let aligns = streaming.is_some() || block.len >= 128 * GROUP;
+    let head = if aligns { (aligned.wrapping_neg() % LINE / size).min(block.len) } else { 0 };
     let groups = (block.len - head) / GROUP;
     // SAFETY: every access lies within the block's `len` elements or within the two local groups.
     unsafe {

@@ -85,10 +85,14 @@ fn every_clip_equals_the_definition() {
 #[test]
 fn a_flat_pass_is_the_same_however_it_is_cut() {
     let rng = &mut Rng::with_seed(3);
-    for _ in 0..2000 {
+    for _ in 0..2000 / stride() {
         let [from, to] = [(); 2].map(|()| *rng.choice(DType::ALL).unwrap());
         let (engine, conversion) = (random_engine(rng), rng.choice(conversions(from, to)).unwrap());
-        let (len, skipped, in_place) = (rng.usize(..1500), rng.usize(..70), to.size() <= from.size() && rng.bool());
+        let (len, skipped, in_place) = (
+            [rng.usize(..100), rng.usize(..1500), rng.usize(..5000)][rng.usize(..3)],
+            rng.usize(..70),
+            to.size() <= from.size() && rng.bool(),
+        );
         let (seed, first) = (rng.u64(..), [rng.u64(..), u64::MAX - 20][rng.usize(..2)]);
         let patterns: Vec<_> = (0..len).map(|_| pattern(rng, from)).collect();
         let (mut source, mut target) = (Elements::new(from, &patterns), Elements::new(to, &vec![1; skipped + len + 1]));

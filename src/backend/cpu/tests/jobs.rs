@@ -6,7 +6,10 @@ use crate::layout::Layout;
 use crate::plan::{Loop, Plan};
 use crate::program::{Domain, Kernel, MAX_NODES, NodeId, Primitive, Step};
 use crate::scalar::{Conversion, Mode, Overflow, Round, Rounding};
-use crate::{Error, backend::cpu::fused::Schedule};
+use crate::{
+    Error,
+    backend::cpu::fused::{Evaluator, Schedule},
+};
 use std::collections::HashSet;
 
 const ARITHMETIC: [DType; 6] = [DType::I32, DType::U32, DType::I64, DType::U64, DType::F32, DType::F64];
@@ -122,7 +125,7 @@ fn bound(rng: &mut Rng, dtype: DType) -> u64 {
 fn copies_casts_and_clips_follow_any_layout() {
     let rng = &mut Rng::with_seed(4);
     let mut kinds = HashSet::new();
-    for _ in 0..6000 {
+    for _ in 0..6000 / stride() {
         let by_width = [DType::I4, DType::U8, DType::BF16, DType::F32, DType::I64];
         let [from, to] =
             [(); 2].map(|()| if rng.bool() { *rng.choice(DType::ALL).unwrap() } else { by_width[rng.usize(..5)] });
@@ -172,7 +175,7 @@ fn every_primitive_equals_the_definition() {
                 kernel.push(dtype, Step::Input(kernel.nodes.len()), &[])
             });
             kernel.outputs.push(result);
-            (0..24).for_each(|_| _ = compare(rng, &kernel, &[], &[777]));
+            (0..24usize.div_ceil(stride())).for_each(|_| _ = compare(rng, &kernel, &[], &[777]));
         }
     }
 }
@@ -215,11 +218,71 @@ fn random_kernel(rng: &mut Rng, nodes: usize) -> Kernel {
 #[test]
 fn random_kernels_equal_the_interpreter() {
     let rng = &mut Rng::with_seed(6);
-    for round in 0..800 {
+    for round in 0..800 / stride() {
         let (nodes, shape) =
             if round % 100 == 0 { (3 * MAX_NODES, vec![7, 60]) } else { (rng.usize(2..25), random_shape(rng)) };
         let (kernel, scalars) = (random_kernel(rng, nodes), [rng.u64(..), rng.u64(..)]);
         compare(rng, &kernel, &scalars, &shape);
+    }
+}
+
+/// These become one route, and often one loop.
+#[test]
+fn scaled_and_clipped_casts_equal_the_interpreter() {
+    use DType::*;
+    let rng = &mut Rng::with_seed(8);
+    for _ in 0..1500 / stride() {
+        let [from, to] =
+            [(); 2].map(|()| rng.choice([I8, U8, F16, BF16, F32, F64, I64, F8E4M3, F8E5M2Fnuz, F4E2M1]).unwrap());
+        let mut kernel = Kernel::cast(from, F32, Conversion::default_for(F32));
+        let mut x = kernel.outputs[0];
+        for _ in 0..rng.usize(1..4) {
+            let [a, b] = [0, 1].map(|index| kernel.push(F32, Step::Scalar(index), &[]));
+            x = if rng.bool() {
+                kernel.push(F32, Step::Op(Primitive::Mul), &[x, a])
+            } else {
+                kernel.push(F32, Step::Op(Primitive::Clip), &[x, a, b])
+            };
+            if rng.u8(..8) == 0 {
+                kernel.outputs.push(x);
+            }
+        }
+        kernel.outputs[0] =
+            if to == F32 { x } else { kernel.push(to, Step::Cast(Conversion::new(F32, to, Mode::new())), &[x]) };
+        let (scalars, len) = ([bound(rng, F32), bound(rng, F32)], rng.usize(2..700));
+        compare(rng, &kernel, &scalars, &[len]);
+    }
+}
+
+#[test]
+fn gelu_is_one_loop_with_the_bits_of_its_steps() {
+    let mut kernel = Kernel::copy(DType::F32);
+    let mut with_constant = |op, x, constant: f32| {
+        let constant = kernel.push(DType::F32, Step::Constant(constant.to_bits().into()), &[]);
+        kernel.push(DType::F32, Step::Op(op), &[x, constant])
+    };
+    let y = with_constant(Primitive::Maximum, 0, -30.0);
+    let [half, scaled] = [0.5, -0.7].map(|factor| with_constant(Primitive::Mul, y, factor));
+    let tail = kernel.push(DType::F32, Step::Op(Primitive::Erfc), &[scaled]);
+    kernel.outputs[0] = kernel.push(DType::F32, Step::Op(Primitive::Mul), &[half, tail]);
+    // Asking for a value in between keeps the steps apart.
+    let stepwise = Kernel { outputs: [kernel.outputs[0], tail][..].into(), ..kernel.clone() };
+    let schedules = [&kernel, &stepwise].map(|kernel| Schedule::new(kernel, &[], 0, &|_| None));
+    assert!(schedules[0].registers == 1 && schedules[1].registers > 2);
+
+    let patterns = sources(&mut Rng::with_seed(9), DType::F32);
+    for (simd, block) in Simd::available().flat_map(|simd| patterns.chunks(999).map(move |block| (simd, block))) {
+        let mut source = Elements::new(DType::F32, block);
+        let [fused, stepwise] = schedules.each_ref().map(|schedule| {
+            let mut evaluator = Evaluator::new(schedule, simd, block.len()).unwrap();
+            evaluator.set_source(0, source.at(0));
+            // SAFETY: the source holds the block, and so then does the output.
+            unsafe {
+                evaluator.run(block.len());
+                std::slice::from_raw_parts(evaluator.output(0).cast::<u32>(), block.len()).to_vec()
+            }
+        });
+        assert!(fused.into_iter().zip(stepwise).all(|(a, b)| agree(DType::F32, a.into(), b.into())), "{simd:?}");
     }
 }
 

@@ -46,7 +46,7 @@ fn errors_are_bounded_and_bits_do_not_depend_on_level_or_position() {
     let special = special.map(|value| [value, -value]);
     let special = special.as_flattened();
     let (mut x, mut y): (Vec<_>, Vec<_>) = special.iter().flat_map(|&x| special.iter().map(move |&y| (x, y))).unzip();
-    for _ in 0..50_000 {
+    for _ in 0..50_000 / stride() {
         let bases =
             [f32::from_bits(pattern(rng, DType::F32) as u32), f32::from_bits(rng.u32(..)), rng.f32() * 22.0 - 11.0];
         // Exponents that spread the powers over the whole range.
@@ -89,10 +89,9 @@ fn exact_results_are_exact() {
 #[test]
 #[ignore = "tries all 2^32 f32 values in seven functions, which takes a quarter of an hour"]
 fn errors_are_bounded_for_every_f32() {
-    let step = std::env::var("CASTIRON_SAMPLE").map_or(1, |text| text.parse().expect("CASTIRON_SAMPLE is a count"));
     for (op, bound) in BOUNDS.into_iter().filter(|&(op, _)| op != Pow) {
         let errors = (0..=u32::MAX).step_by(1 << 16).map(|start| {
-            let x: Vec<_> = (0..1 << 16).step_by(step).map(|low| f32::from_bits(start + low)).collect();
+            let x: Vec<_> = (0..1 << 16).step_by(stride()).map(|low| f32::from_bits(start + low)).collect();
             largest_error(op, bound, &x, &x, &evaluate(Simd::best(), op, &x, &x))
         });
         println!("{op:?}: {:.3} ulp", errors.fold(0.0, f64::max));

@@ -11,6 +11,11 @@ use crate::dtype::{DType, Format};
 use crate::scalar::is_nan;
 use fastrand::Rng;
 
+/// `CASTIRON_TEST_STRIDE=n` keeps one case in `n`, for emulators and memory checkers. Make it odd.
+fn stride() -> usize {
+    std::env::var("CASTIRON_TEST_STRIDE").map_or(1, |text| text.parse().expect("CASTIRON_TEST_STRIDE is a count"))
+}
+
 /// Each level with the default tuning.
 fn engines() -> impl Iterator<Item = Engine> {
     Simd::available().map(|simd| Engine { simd, policy: Policy::new(|_, default| default) })
@@ -103,8 +108,8 @@ fn pattern(rng: &mut Rng, dtype: DType) -> u64 {
 fn sources(rng: &mut Rng, dtype: DType) -> Vec<u64> {
     match dtype.size() {
         // Several times over, to meet different noise.
-        1 => (0..8 * 256).map(|bits| bits % 256).collect(),
-        2 => (0..1 << 16).collect(),
-        _ => (0..40_001).map(|_| pattern(rng, dtype)).collect(),
+        1 => (0..8usize.div_ceil(stride()) as u64 * 256).map(|bits| bits % 256).collect(),
+        2 => (0..1 << 16).step_by(stride()).collect(),
+        _ => (0..40_001 / stride()).map(|_| pattern(rng, dtype)).collect(),
     }
 }

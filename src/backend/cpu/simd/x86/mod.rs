@@ -1,6 +1,7 @@
 //! x86-64. The AVX-512 level widens the compiler's loops and shares the hand-written AVX2 kernels.
 
 mod direct;
+mod formats;
 
 use super::{Block, LINE, Native, Simd, Streaming, fill_loop, fill_portable};
 use crate::backend::cpu::cast::Stage;
