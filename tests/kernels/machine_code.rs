@@ -43,42 +43,57 @@ fn number_before(text: &str, words: &str) -> usize {
 }
 
 /// The first branch after any table is filled parts the edges from the body. Either may come first.
-fn without_edges(all: &[String], unroll: usize) -> Vec<String> {
+fn without_edges(all: &[String], unroll: usize) -> Option<Vec<String>> {
     let after_table = all.iter().position(|line| line.starts_with("BAR.")).unwrap_or(0);
-    let fork = (after_table..all.len()).find(|&at| all[at].contains("BRA")).unwrap();
-    let target = usize::from_str_radix(all[fork].rsplit_once("0x").unwrap().1, 16).unwrap() / 16;
-    let is_body = |arm: &&[String]| arm.iter().filter(|line| line.contains("LDG.")).count() == unroll;
-    let body =
-        [&all[fork + 1..target], &all[target..]].into_iter().find(is_body).expect("no arm has a load for each chunk");
-    [&all[..=fork], &body[..=body.iter().rposition(|line| line.contains("STG.")).unwrap()]].concat()
+    let fork = (after_table..all.len()).find(|&at| all[at].contains("BRA"))?;
+    let target = usize::from_str_radix(all[fork].rsplit_once("0x")?.1, 16).ok()? / 16;
+    // There are more where a wrapping cast reads only low words, and ptxas splits a load to leave the others out.
+    let is_body = |arm: &&[String]| arm.iter().filter(|line| line.contains("LDG.")).count() >= unroll;
+    let body = [&all[fork + 1..target], &all[target..]].into_iter().find(is_body)?;
+    Some([&all[..=fork], &body[..=body.iter().rposition(|line| line.contains("STG."))?]].concat())
+}
+
+/// The flat kernels of several pairs, built as one module because the tools take long to start.
+/// Fails on a spill or any other use of the stack.
+fn build(pairs: &[(DType, DType)], arch: u32) -> Vec<Kernel> {
+    let sources = pairs.iter().map(|&(from, to)| cast_program(from, to, Mode::new()).cuda_source(arch).unwrap());
+    let sources = Vec::from_iter(sources);
+    let mut module = String::new();
+    for (index, source) in sources.iter().enumerate() {
+        let functor = source.find("struct Program").unwrap();
+        let (shared, own) = source.split_at(source[..functor].rfind("namespace castiron").unwrap());
+        module += if index == 0 { shared } else { "" };
+        module +=
+            &own.replace("Program", &format!("Program{index}")).replace("castiron_kernel", &format!("pair{index}_"));
+    }
+
+    let folder = tempfile::tempdir().unwrap();
+    let [ptx, cubin] = ["kernels.ptx", "kernels.cubin"].map(|name| folder.path().join(name));
+    let target = format!("{arch}{}", if arch >= 100 { "a" } else { "" });
+    let compiled = compile(&module, &[&format!("-arch=compute_{target}"), "--fmad=false", "-default-device"]);
+    std::fs::write(&ptx, compiled.to_src()).unwrap();
+    let reports =
+        output_of(Command::new("ptxas").args(["-v", &format!("-arch=sm_{target}"), "-o"]).args([&cubin, &ptx]));
+    let listings = output_of(Command::new("cuobjdump").arg("-sass").arg(&cubin));
+
+    let read = |(index, (&pair, source)): (usize, (&(DType, DType), &String))| {
+        let section = |text: &str, heading: &str| {
+            text.split(heading).find(|section| section.starts_with(&format!("pair{index}_"))).unwrap().to_owned()
+        };
+        let (report, listing) = (section(&reports, "Compiling entry function '"), section(&listings, "Function : "));
+        let stack = [" bytes stack frame", " bytes spill stores"].map(|words| number_before(&report, words));
+        assert_eq!(stack, [0, 0], "{pair:?} on sm_{arch}: {report}");
+        let shape = source.lines().find(|line| line.starts_with("// Flat loop:")).unwrap();
+        let [threads, unroll, elements] = [" threads", " chunks", " elements"].map(|words| number_before(shape, words));
+        let instruction = |line: &str| Some(line.split_once("*/")?.1.split_once(';')?.0.trim().to_owned());
+        let body = without_edges(&Vec::from_iter(listing.lines().filter_map(instruction)), unroll);
+        let body = body.unwrap_or_else(|| panic!("{pair:?} on sm_{arch} has no load for each chunk: {listing}"));
+        Kernel { pair, arch, threads, unroll, elements, registers: number_before(&report, " registers"), body }
+    };
+    pairs.iter().zip(&sources).enumerate().map(read).collect()
 }
 
 impl Kernel {
-    /// Fails on a spill or any other use of the stack.
-    fn build(pair: (DType, DType), arch: u32) -> Self {
-        let source = cast_program(pair.0, pair.1, Mode::new()).cuda_source(arch).unwrap();
-        let shape = source.lines().find(|line| line.starts_with("// Flat loop:")).unwrap();
-        let [threads, unroll, elements] = [" threads", " chunks", " elements"].map(|words| number_before(shape, words));
-
-        let folder = tempfile::tempdir().unwrap();
-        let [ptx, cubin] = ["kernel.ptx", "kernel.cubin"].map(|name| folder.path().join(name));
-        let target = format!("{arch}{}", if arch >= 100 { "a" } else { "" });
-        std::fs::write(
-            &ptx,
-            compile(&source, &[&format!("-arch=compute_{target}"), "--fmad=false", "-default-device"]).to_src(),
-        )
-        .unwrap();
-        let report =
-            output_of(Command::new("ptxas").args(["-v", &format!("-arch=sm_{target}"), "-o"]).args([&cubin, &ptx]));
-        let stack = [" bytes stack frame", " bytes spill stores"].map(|words| number_before(&report, words));
-        assert_eq!(stack, [0, 0], "{pair:?} on sm_{arch}: {report}");
-
-        let listing = output_of(Command::new("cuobjdump").arg("-sass").arg(&cubin));
-        let instruction = |line: &str| Some(line.split_once("*/")?.1.split_once(';')?.0.trim().to_owned());
-        let body = without_edges(&Vec::from_iter(listing.lines().filter_map(instruction)), unroll);
-        Self { pair, arch, threads, unroll, elements, registers: number_before(&report, " registers"), body }
-    }
-
     fn instructions_per_byte(&self) -> f64 {
         let bytes = [self.pair.0, self.pair.1].map(|dtype| dtype.bytes_for(self.unroll * self.elements).unwrap());
         self.body.len() as f64 / (bytes[0] + bytes[1]) as f64
@@ -124,10 +139,10 @@ impl Kernel {
     }
 }
 
-fn common_pairs() -> impl Iterator<Item = (DType, DType)> {
+fn common_pairs() -> Vec<(DType, DType)> {
     let floats = [F32, F16, BF16, F8E4M3, F8E5M2];
     let among_floats = floats.into_iter().flat_map(move |from| floats.map(|to| (from, to)));
-    among_floats.filter(|(from, to)| from != to).chain([(U8, F32), (F32, U8), (I8, F32), (F32, I8)])
+    among_floats.filter(|(from, to)| from != to).chain([(U8, F32), (F32, U8), (I8, F32), (F32, I8)]).collect()
 }
 
 /// The hardware's conversion on sm_90, and how many elements it takes.
@@ -152,8 +167,8 @@ fn common_pairs_convert_in_hardware_and_keep_loads_in_flight() {
     if !has_tools() {
         return;
     }
-    for pair in common_pairs() {
-        let kernel = Kernel::build(pair, 90);
+    for kernel in build(&common_pairs(), 90) {
+        let pair = kernel.pair;
         kernel.check_common();
         if let Some((name, elements_each)) = direct_instruction(pair) {
             let found = kernel.body.iter().filter(|line| line.contains(name)).count();
@@ -167,7 +182,7 @@ fn other_architectures_keep_loads_in_flight() {
     if has_tools() {
         let sample =
             [(75, (F8E4M3, F32)), (80, (F32, F8E4M3)), (89, (BF16, F16)), (100, (F32, BF16)), (120, (U8, F32))];
-        sample.into_iter().for_each(|(arch, pair)| Kernel::build(pair, arch).check_common());
+        sample.into_iter().for_each(|(arch, pair)| build(&[pair], arch)[0].check_common());
     }
 }
 
@@ -176,13 +191,15 @@ fn other_architectures_keep_loads_in_flight() {
 fn every_common_pair_keeps_loads_in_flight_on_every_architecture() {
     if has_tools() {
         for arch in [75, 80, 89, 100, 120] {
-            common_pairs().for_each(|pair| Kernel::build(pair, arch).check_common());
+            build(&common_pairs(), arch).iter().for_each(Kernel::check_common);
         }
     }
 }
 
 fn check_costs(pairs: impl Iterator<Item = (DType, DType)>) {
-    let mut costs: Vec<_> = pairs.map(|pair| (pair, Kernel::build(pair, 90).instructions_per_byte())).collect();
+    let pairs = Vec::from_iter(pairs);
+    let kernels = pairs.chunks(100).flat_map(|batch| build(batch, 90));
+    let mut costs: Vec<_> = kernels.map(|kernel| (kernel.pair, kernel.instructions_per_byte())).collect();
     costs.sort_by(|a, b| b.1.total_cmp(&a.1));
     println!(
         "instructions per byte: median {:.2}, highest {:.2?}",
