@@ -1,7 +1,7 @@
 //! The edges of the vector, gather and tiled loops, where threads and gaps share words.
 
 use crate::support::{agree, devices, is_rerun, random, rerun};
-use castiron::{DType, DynTensor, Mode, Order, Tensor, eval_all, eval_all_into};
+use castiron::{DType, Device, DynTensor, Mode, Order, Tensor, eval_all, eval_all_into};
 
 const WIDTHS: [DType; 4] = [DType::U4, DType::U8, DType::U16, DType::U64];
 
@@ -98,6 +98,18 @@ fn many_scalars() {
             let chain = (1..200u64).fold(x.lazy(), |x, n| if n % 2 == 0 { x + (n << 33 | n) } else { x ^ !(n << 20) });
             Ok(chain.eval()?.into_dyn())
         });
+    }
+}
+
+#[test]
+fn a_long_kernel_compiles_from_a_small_stack() {
+    for device in devices() {
+        let chain = |device: &Device| {
+            let x = random(DType::U32, &[9], device)?.lazy();
+            (0..500).fold(x.clone(), |chain, _| !chain * &x).eval()
+        };
+        let thread = std::thread::Builder::new().stack_size(512 << 10);
+        thread.spawn(move || agree(device, "1,000 nodes", chain)).unwrap().join().unwrap();
     }
 }
 

@@ -52,7 +52,7 @@ impl<D: Driver> Pipelines<D> {
             None => {
                 log::trace!("{kernel} on {driver}:\n{}", shader.text);
                 let start = Instant::now();
-                let pipeline = Arc::new(driver.compile(&shader, &kernel.to_string())?);
+                let pipeline = Arc::new(compile(driver, &shader, &kernel.to_string())?);
                 log::debug!("compiled {kernel} for {driver} in {:.1?}: {variant:?}", start.elapsed());
                 by_text.insert(shader, pipeline.clone());
                 pipeline
@@ -62,6 +62,18 @@ impl<D: Driver> Pipelines<D> {
         lock(&self.by_kernel).entry(kernel.clone()).or_default().insert(variant, compiled.clone());
         Ok(compiled)
     }
+}
+
+/// Drivers' compilers recurse along a long kernel, deeper than the caller's stack may allow, so they get their own.
+fn compile<D: Driver>(driver: &D, shader: &Shader, name: &str) -> Result<D::Pipeline> {
+    const STACK_BYTES: usize = 32 << 20;
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().name("castiron-compile".into()).stack_size(STACK_BYTES);
+        let failure = |log: String| Error::Compile { kernel: name.into(), log };
+        let thread = builder.spawn_scoped(scope, || driver.compile(shader, name));
+        let thread = thread.map_err(|error| failure(format!("cannot start the compiler's thread: {error}")))?;
+        thread.join().unwrap_or_else(|_| Err(failure("the compiler panicked".into())))
+    })
 }
 
 /// What this device in particular lacks.

@@ -17,7 +17,8 @@ pub(super) fn from_wgsl(wgsl: &str) -> String {
             let (result, body) = tail.split_once(' ').unwrap_or((tail, ""));
             c += &format!("static inline __attribute__((always_inline)) {result} {} {body}\n", types_first(head));
         } else {
-            c += &types_first(&line.replace("let ", "const ").replace("var ", ""));
+            // Not `const`: Clang tries to evaluate those, and recurses through the whole chain of nodes for each.
+            c += &types_first(&line.replace("let ", "").replace("var ", ""));
             c.push('\n');
         }
     }
@@ -38,7 +39,7 @@ mod tests {
     fn declarations_change_and_statements_stay() {
         let wgsl = "struct P {\n a: u32,\n b: bool,\n}\nfn f(p: P, n: i32) -> u32 {\n let x: u32 = p.a;\n return x;\n}";
         let c = "typedef struct { u32 a; bool b; } P;\n#define P(a, b) ((P){a, b})\n\
-                 static inline __attribute__((always_inline)) u32 f(P p, i32 n) {\nconst u32 x = p.a;\nreturn x;\n}\n";
+                 static inline __attribute__((always_inline)) u32 f(P p, i32 n) {\nu32 x = p.a;\nreturn x;\n}\n";
         assert_eq!(super::from_wgsl(wgsl), c);
     }
 }
