@@ -40,26 +40,29 @@ impl Loss {
 
     /// Compares values with what they decode to after quantisation.
     pub fn between(values: &[f32], decoded: &[f32]) -> Self {
-        // Separate sums for each lane let the compiler vectorise what it may not reorder.
-        const LANES: usize = 8;
-        let (mut errors, mut squares, mut largest, mut spoiled) =
-            ([0f64; LANES], [0f64; LANES], [0f32; LANES], [0; LANES]);
-        let mut add = |lane: usize, value: f32, decoded: f32| {
-            let error = (value - decoded).abs();
-            spoiled[lane] += u32::from(value.is_finite() & !error.is_finite());
-            let (value, error) = if error.is_finite() { (value, error) } else { (0.0, 0.0) };
-            errors[lane] += f64::from(error) * f64::from(error);
-            squares[lane] += f64::from(value) * f64::from(value);
-            largest[lane] = if error > largest[lane] { error } else { largest[lane] };
-        };
-        let ((values, last_values), (decoded, last_decoded)) =
-            (values.as_chunks::<LANES>(), decoded.as_chunks::<LANES>());
-        for (values, decoded) in values.iter().zip(decoded) {
-            (0..LANES).for_each(|lane| add(lane, values[lane], decoded[lane]));
+        let all = Self::sums(values, decoded);
+        if all.squared_error.is_finite() {
+            return all;
         }
-        last_values.iter().zip(last_decoded).for_each(|(&value, &decoded)| add(0, value, decoded));
+        let pairs = values.iter().copied().zip(decoded.iter().copied());
+        let (kept, decoded): (Vec<_>, Vec<_>) = pairs.filter(|(value, decoded)| (value - decoded).is_finite()).unzip();
+        let finite = values.iter().filter(|value| value.is_finite()).count();
+        Self { spoiled: (finite - kept.len()) as u64, ..Self::sums(&kept, &decoded) }
+    }
+
+    fn sums(values: &[f32], decoded: &[f32]) -> Self {
+        // Separate sums for each lane let the compiler vectorise what it may not reorder.
+        const LANES: usize = 32;
+        let (mut errors, mut squares, mut largest) = ([0f64; LANES], [0f64; LANES], [0f32; LANES]);
+        for (values, decoded) in values.chunks(LANES).zip(decoded.chunks(LANES)) {
+            for lane in 0..values.len().min(decoded.len()).min(LANES) {
+                let error = (values[lane] - decoded[lane]).abs();
+                errors[lane] += f64::from(error) * f64::from(error);
+                squares[lane] += f64::from(values[lane]) * f64::from(values[lane]);
+                largest[lane] = if error > largest[lane] { error } else { largest[lane] };
+            }
+        }
         Self {
-            spoiled: spoiled.into_iter().map(u64::from).sum(),
             squared_error: errors.iter().sum(),
             squared_values: squares.iter().sum(),
             largest_error: largest.into_iter().fold(0.0, f32::max),
