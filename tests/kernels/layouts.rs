@@ -3,7 +3,9 @@
 use crate::common::{patterns_of, random_patterns, tensor_of};
 use crate::operands::{View, compare_with_cpu, random_views, views_for_each_loop};
 use crate::{cast_program, has_nvrtc, own_gpu, run_alone, shared_gpu};
+use castiron::cuda::StreamExt;
 use castiron::{DType, DType::*, Device, Error, Expr, I4, Mode, Program, TensorSpec, bf16, f16};
+use castiron::{Tensor, TensorView, TensorViewMut};
 use fastrand::Rng;
 
 fn check_random_layouts(program: &Program, rounds: usize) {
@@ -80,6 +82,36 @@ fn flat_loops_take_any_start_and_length() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn each_loop_takes_4_bit_elements_that_have_a_byte_each() {
+    let Some((gpu, _turn)) = shared_gpu().filter(|_| cfg!(feature = "nvcc") || has_nvrtc()) else { return };
+    let stream = gpu.cuda_stream().unwrap();
+    let mut rng = Rng::with_seed(8);
+    for [source, target] in views_for_each_loop() {
+        let bytes = Vec::from_iter((0..source.capacity()).map(|_| rng.u8(..)));
+        let (values, gaps): (Vec<I4>, _) =
+            (bytemuck::cast_slice(&bytes).into(), vec![castiron::U4::from_bits(9); target.capacity()]);
+        let convert = |from: TensorView<'_, I4>, to: TensorViewMut<'_, castiron::U4>| {
+            let from = from.as_strided(&source.shape, &source.strides, source.offset).unwrap();
+            let mut to = to.as_strided(&target.shape, &target.strides, target.offset).unwrap();
+            from.lazy().cast_with::<castiron::U4>(Mode::SATURATE).eval_into(&mut to).unwrap();
+        };
+        let packed = Tensor::from_vec(values.clone(), [values.len()]).unwrap();
+        let fresh = || Tensor::from_vec(gaps.clone(), [gaps.len()]).unwrap();
+        let mut want = fresh();
+        convert(packed.clone(), want.view_mut().unwrap());
+        let want = want.to_vec().unwrap();
+
+        let (loose, mut packed_result) = (stream.clone_htod(&values).unwrap(), fresh().to_device(gpu).unwrap());
+        convert(stream.view(&loose, [values.len()]).unwrap(), packed_result.view_mut().unwrap());
+        assert!(packed_result.to_vec().unwrap() == want, "from {source:?}");
+        let mut loose_result = stream.clone_htod(&gaps).unwrap();
+        convert(packed.to_device(gpu).unwrap(), stream.view_mut(&mut loose_result, [gaps.len()]).unwrap());
+        let got = stream.clone_dtoh(&loose_result).unwrap();
+        assert!(bytemuck::cast_slice::<_, u8>(&got) == bytemuck::cast_slice::<_, u8>(&want), "to {target:?}");
     }
 }
 

@@ -49,7 +49,10 @@ fn without_edges(all: &[String], unroll: usize) -> Option<Vec<String>> {
     let target = usize::from_str_radix(all[fork].rsplit_once("0x")?.1, 16).ok()? / 16;
     // There are more where a wrapping cast reads only low words, and ptxas splits a load to leave the others out.
     let is_body = |arm: &&[String]| arm.iter().filter(|line| line.contains("LDG.")).count() >= unroll;
-    let body = [&all[fork + 1..target], &all[target..]].into_iter().find(is_body)?;
+    // A cast with a constant result loads nothing, and then only the edges count leading zeros.
+    let counts_no_zeros = |arm: &&[String]| arm.iter().all(|line| !line.contains("FLO"));
+    let arms = [&all[fork + 1..target], &all[target..]];
+    let body = arms.into_iter().find(is_body).or_else(|| arms.into_iter().find(counts_no_zeros))?;
     Some([&all[..=fork], &body[..=body.iter().rposition(|line| line.contains("STG."))?]].concat())
 }
 

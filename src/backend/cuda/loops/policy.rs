@@ -78,11 +78,12 @@ impl Policy {
     /// was built ahead of time for one is right for the next.
     #[inline]
     pub fn variant(&self, form: Form, rank: usize, nodes: usize, operands: impl Iterator<Item = Operand>) -> Variant {
-        let (mut tracks, mut accesses, mut has_noise) = (0, 0, false);
+        let (mut tracks, mut accesses, mut packed, mut has_noise) = (0, 0, 0, false);
         let (mut widest, mut widest_direct, mut loaded_bits, mut staged_count) = (4, 4, 0, 0);
         for operand in operands {
             let access = access_in(form, operand);
             accesses |= (access as u128) << (2 * tracks);
+            packed |= u64::from(operand.bits == 4) << tracks;
             tracks += 1;
             has_noise |= operand.bits == 0;
             staged_count += u32::from(access == Access::Staged);
@@ -124,7 +125,7 @@ impl Policy {
                 (elements, unroll)
             }
         };
-        Variant { form, threads, elements, unroll, axes, tracks, accesses }
+        Variant { form, threads, elements, unroll, axes, tracks, accesses, packed }
     }
 }
 

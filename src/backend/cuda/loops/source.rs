@@ -28,13 +28,18 @@ pub fn kernel_source(kernel: &Kernel, variant: &Variant) -> String {
         Form::WideTile | Form::TurnedTile | Form::SquareTile | Form::ThinTile => kernel_files!("loops/tiled.cuh"),
         Form::Gather => kernel_files!("loops/gather.cuh"),
     };
-    source_around(kernel, the_loop, &variant.entry_point("castiron_kernel", "Program"))
+    let functor = Functor { packed: variant.packed, ..Functor::new(kernel, true) };
+    assemble(functor, the_loop, &variant.entry_point("castiron_kernel", "Program"))
 }
 
 /// The kernel as the functor `Program`, between a loop's source and an entry point, after all that they need.
+/// Its signature has every 4-bit operand packed.
 pub fn source_around(kernel: &Kernel, the_loop: &str, entry_point: &str) -> String {
-    let functor = Functor::new(kernel, true).definition("Program");
-    [CASTER_HEADER, FUNCTOR_SUPPORT, LOOP_SUPPORT, the_loop, &functor, entry_point].concat()
+    assemble(Functor::new(kernel, true), the_loop, entry_point)
+}
+
+fn assemble(functor: Functor<'_>, the_loop: &str, entry_point: &str) -> String {
+    [CASTER_HEADER, FUNCTOR_SUPPORT, LOOP_SUPPORT, the_loop, &functor.definition("Program"), entry_point].concat()
 }
 
 /// A self-contained `__device__` function of one element from each input, the scalars, and a position for each
@@ -94,13 +99,15 @@ struct Functor<'a> {
     kernel: &'a Kernel,
     /// Whether the whole file is ours, so that we may use shared memory and renumber lines.
     owns_file: bool,
+    /// As `Variant::packed`. The signature gives only widths, so any other 4-bit operand is a `u8` there.
+    packed: u64,
     tables: Vec<String>,
     members: String,
 }
 
 impl<'a> Functor<'a> {
     fn new(kernel: &'a Kernel, owns_file: bool) -> Self {
-        Self { kernel, owns_file, tables: Vec::new(), members: String::new() }
+        Self { kernel, owns_file, packed: u64::MAX, tables: Vec::new(), members: String::new() }
     }
 
     fn definition(mut self, name: &str) -> String {
@@ -117,7 +124,11 @@ impl<'a> Functor<'a> {
             let calls: String = self.tables.iter().map(|table| format!(" {table}::set_up();")).collect();
             self.members += &format!("    static CASTIRON_DEVICE void set_up() {{{calls} }}\n\n");
         }
-        let operands = List(kernel.input_dtypes().chain(kernel.output_dtypes()).map(type_name));
+        let packed = self.packed;
+        let stored = |(k, dtype): (usize, DType)| {
+            if dtype.bits() == 4 && packed >> k & 1 == 0 { "u8" } else { type_name(dtype) }
+        };
+        let operands = List(kernel.input_dtypes().chain(kernel.output_dtypes()).enumerate().map(stored));
         let (scalars, positions, members) = (scalar_count(kernel), position_count(kernel), self.members);
         format!(
             "\nnamespace castiron::loops {{\n\n\

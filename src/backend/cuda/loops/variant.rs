@@ -62,6 +62,8 @@ pub struct Variant {
     pub tracks: usize,
     /// Two bits for each track.
     pub accesses: u128,
+    /// A bit for each track that has two elements to a byte. In a caller's buffer a 4-bit type has one.
+    pub packed: u64,
 }
 
 impl Variant {
