@@ -76,7 +76,7 @@ impl Pass<'_> {
             let len = range.end.min(range.start + (index + 1) * block_len - missing) - start;
             let (from, to) = addresses(start);
             if is_large {
-                prefetch(simd, from.wrapping_add(policy.prefetch_bytes.max(len * from_size)), len * from_size);
+                prefetch(simd, from.wrapping_add(streaming.prefetch_bytes.max(len * from_size)), len * from_size);
             }
             // SAFETY: the block lies within the range, and goes through a register whenever it overlaps its source.
             unsafe {

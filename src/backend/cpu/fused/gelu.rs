@@ -1,6 +1,7 @@
-//! `gelu` is common enough, and its five primitives slow enough apart, to get one loop. The bits are the same.
+//! `gelu` is common enough, and its five primitives slow enough apart, to get loops of its own. The bits are the same.
 
-use super::math::{Abreast, erfc_abreast};
+use super::math;
+use crate::backend::cpu::cast::Register;
 use crate::backend::cpu::simd::{Block, map};
 use crate::dtype::DType;
 use crate::program::{Kernel, NodeId, Primitive, Step};
@@ -36,22 +37,21 @@ impl Gelu {
         matches.then_some((Self { floor, outer, inner }, x, between))
     }
 
+    /// Two short chains of dependent steps run faster than one long one, of which few fit in a core's window.
+    ///
     /// # Safety
-    /// The promises of [`Block`], for `f32`.
-    pub unsafe fn run(self, block: &Block) {
-        // SAFETY: the pairs and the odd element make up the block.
+    /// The promises of [`Block`], for `f32`, and the block must fit a register.
+    pub unsafe fn run(self, block: &Block, spare: &mut Register) {
+        let (source, gaussians) = (block.args[0], spare.as_mut_ptr());
+        let raise = move |x: f32| if x < self.floor { self.floor } else { x };
+        // SAFETY: passed on from the caller.
         unsafe {
-            map!(Block { len: block.len / 2, ..*block }, |pair: [f32; 2]| self.apply(pair));
-            if block.len % 2 == 1 {
-                let [last] = self.apply([block.args[0].cast::<f32>().add(block.len - 1).read()]);
-                block.out.cast::<f32>().add(block.len - 1).write(last);
-            }
+            map!(Block::unary(block.simd, source, gaussians, block.len), |x: f32| math::gaussian(
+                raise(x) * self.inner
+            ));
+            map!(Block { args: [source, gaussians, source], ..*block }, |x: f32, gaussian: f32| {
+                (raise(x) * self.outer) * math::erfc_from(raise(x) * self.inner, gaussian)
+            });
         }
-    }
-
-    #[inline(always)]
-    fn apply<const N: usize>(self, x: [f32; N]) -> [f32; N] {
-        let y = Abreast(x).map(|x, _| if x < self.floor { self.floor } else { x });
-        erfc_abreast(y.map(|y, _| y * self.inner)).map(|tail, index| y.0[index] * self.outer * tail).0
     }
 }

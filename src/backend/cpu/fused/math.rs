@@ -17,37 +17,6 @@ macro_rules! polynomial {
     ($x:expr; $first:expr, $($rest:expr),+ $(,)?) => { $x.mul_add(polynomial!($x; $($rest),+), $first) };
 }
 
-/// Values that take each step together. One long chain of steps leaves a core waiting for itself; two keep it busy.
-#[derive(Clone, Copy)]
-pub(super) struct Abreast<const N: usize>(pub [f32; N]);
-
-impl<const N: usize> From<f32> for Abreast<N> {
-    #[inline(always)]
-    fn from(value: f32) -> Self {
-        Self([value; N])
-    }
-}
-
-impl<const N: usize> Abreast<N> {
-    /// `step` is also given each value's index.
-    #[inline(always)]
-    pub fn map(mut self, step: impl Fn(f32, usize) -> f32) -> Self {
-        for index in 0..N {
-            self.0[index] = step(self.0[index], index);
-        }
-        self
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: impl Into<Self>, term: impl Into<Self>) -> Self {
-        let (factor, term) = (factor.into(), term.into());
-        self.map(
-            #[inline(always)]
-            |x, index| x.mul_add(factor.0[index], term.0[index]),
-        )
-    }
-}
-
 /// Keeps NaN.
 #[inline(always)]
 fn at_most(x: f32, limit: f32) -> f32 {
@@ -56,7 +25,7 @@ fn at_most(x: f32, limit: f32) -> f32 {
 
 /// e^`r` for |`r`| up to ½ ln 2.
 #[inline(always)]
-fn exp_near_zero<const N: usize>(r: Abreast<N>) -> Abreast<N> {
+fn exp_near_zero(r: f32) -> f32 {
     polynomial!(r; 1.0, 1.0, 0.499_999_94, 0.166_665_2, 0.041_668_28, 0.008_368_877, 0.001_381_993_1)
 }
 
@@ -73,7 +42,7 @@ pub(super) fn exp(x: f32) -> f32 {
     let x = at_most(if x < -105.0 { -105.0 } else { x }, 89.0);
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
-    scale(exp_near_zero(Abreast([n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x))])).0[0], rounded)
+    scale(exp_near_zero(n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x))), rounded)
 }
 
 #[inline(always)]
@@ -163,31 +132,35 @@ pub(super) fn tanh(x: f32) -> f32 {
     (if a < 0.625 { near } else { far }).copysign(x)
 }
 
-/// erfc(a) = e^(−a²) × a ratio of polynomials, for a from 0 to 10.1, beyond which it is zero.
+/// Beyond this, erfc is zero.
+const ERFC_END: f32 = 10.1;
+
+/// 2^64 × e^(−x²), the first half of [`erfc`]. The factor keeps it normal, so that 2^n is an addition to its exponent.
 #[inline(always)]
-pub(super) fn erfc_abreast<const N: usize>(x: Abreast<N>) -> Abreast<N> {
-    // The exponential is made 2^64 times too large and the ratio as much too small, so that only their product can
-    // be subnormal, and 2^n is an addition to an exponent.
-    const TINY: f32 = 1.0 / (1u128 << 64) as f32;
-    // The square enters unrounded, after a part of n ln 2 that is short enough to be exact.
+pub(super) fn gaussian(x: f32) -> f32 {
     const LN_2_HEAD: f32 = 355.0 / 512.0;
-    let a = x.map(|x, _| at_most(x.abs(), 10.1));
-    let rounded = a.map(|a, _| a * a).mul_add(-LOG2_E, ROUNDER + 64.0);
-    let n = rounded.map(|rounded, _| rounded - (ROUNDER + 64.0));
+    let a = at_most(x.abs(), ERFC_END);
+    let rounded = (a * a).mul_add(-LOG2_E, ROUNDER + 64.0);
+    let n = rounded - (ROUNDER + 64.0);
+    // The square enters unrounded, after a part of n ln 2 that is short enough to be exact.
+    let r = n.mul_add((f64::from(LN_2_HEAD) - core::f64::consts::LN_2) as f32, (-a).mul_add(a, n * -LN_2_HEAD));
+    f32::from_bits(exp_near_zero(r).to_bits().wrapping_add(rounded.to_bits() << 23))
+}
+
+/// The second half: erfc(|x|) is e^(−x²) times a ratio of polynomials.
+#[inline(always)]
+pub(super) fn erfc_from(x: f32, gaussian: f32) -> f32 {
+    const TINY: f32 = 1.0 / (1u128 << 64) as f32;
+    let a = at_most(x.abs(), ERFC_END);
     let above = polynomial!(a; TINY, 1.237_080_2 * TINY, 0.730_106_5 * TINY, 0.228_462_01 * TINY, 0.032_619_607 * TINY);
-    let head = a.map(|a, _| -a).mul_add(a, n.map(|n, _| n * -LN_2_HEAD));
     let below = polynomial!(a; 1.0, 2.365_459_7, 2.399_234_8, 1.322_553_2, 0.404_965_13, 0.057_816_036);
-    let r = n.mul_add((f64::from(LN_2_HEAD) - core::f64::consts::LN_2) as f32, head);
-    let ratio = above.map(|above, index| above / below.0[index]);
-    exp_near_zero(r).map(|power, index| {
-        let tail = f32::from_bits(power.to_bits().wrapping_add(rounded.0[index].to_bits() << 23)) * ratio.0[index];
-        if x.0[index] < 0.0 { 2.0 - tail } else { tail }
-    })
+    let tail = gaussian * (above / below);
+    if x < 0.0 { 2.0 - tail } else { tail }
 }
 
 #[inline(always)]
 pub(super) fn erfc(x: f32) -> f32 {
-    erfc_abreast(Abreast([x])).0[0]
+    erfc_from(x, gaussian(x))
 }
 
 #[inline(always)]

@@ -83,7 +83,7 @@ impl Action {
                 Self::Splat(..) => {}
                 Self::Route(ref route) => route.run(block, spare),
                 Self::Op(op, dtype) => ops::run(op, dtype, &block),
-                Self::Gelu(gelu) => gelu.run(&block),
+                Self::Gelu(gelu) => gelu.run(&block, &mut spare[0]),
                 Self::Noise => {
                     let [seed, offset, positions] = block.args.map(<*const u8>::cast::<u64>);
                     let positions = std::slice::from_raw_parts(positions, block.len);

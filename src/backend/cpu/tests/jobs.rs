@@ -255,7 +255,7 @@ fn scaled_and_clipped_casts_equal_the_interpreter() {
 }
 
 #[test]
-fn gelu_is_one_loop_with_the_bits_of_its_steps() {
+fn gelu_is_one_instruction_with_the_bits_of_its_steps() {
     let mut kernel = Kernel::copy(DType::F32);
     let mut with_constant = |op, x, constant: f32| {
         let constant = kernel.push(DType::F32, Step::Constant(constant.to_bits().into()), &[]);
