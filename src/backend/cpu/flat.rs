@@ -55,12 +55,9 @@ impl Pass<'_> {
         // In place, the lines are in the cache already.
         let streams = is_large && !overlaps;
         let (from, to) = addresses(range.start);
+        let whole = Block::unary(simd, from, to, range.len());
         // SAFETY: the caller vouches for the range, and source and result are apart.
-        if !overlaps
-            && unsafe {
-                self.route.run_natively(&Block::unary(simd, from, to, range.len()), streams.then_some(streaming))
-            }
-        {
+        if !overlaps && unsafe { self.route.run_natively(&whole, streams.then_some(streaming)) } {
             return;
         }
 

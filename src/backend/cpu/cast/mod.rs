@@ -9,7 +9,9 @@ mod integer;
 mod round;
 mod stage;
 
-pub(crate) use clip::{NarrowClip, clip};
+pub(crate) use clip::NarrowClip;
+#[cfg(feature = "std")]
+pub(crate) use clip::clip;
 pub(crate) use float::{Decoder, Encoder};
 
 use super::policy::MAX_BLOCK_LEN;
@@ -52,6 +54,7 @@ impl Route {
     }
 
     /// A copy that makes each pattern canonical.
+    #[cfg(feature = "std")]
     pub fn copy(dtype: DType) -> Self {
         Self::cast(dtype, dtype, Conversion::default_for(dtype))
     }
@@ -231,6 +234,12 @@ impl Route {
             (Format::Int(IntFormat { bits: 32, .. }), DType::F32) if !rounds => self.push(Stage::IntToF32(from)),
             (Format::Float(float), DType::BF16) if from.size() == 1 => {
                 self.push(Stage::MinifloatToBf16(Decoder::new(float)))
+            }
+            // These reach no further than 32 bits, which take less work.
+            (Format::Float(_), DType::I64 | DType::U64) if !from.format().has_infinity() => {
+                let word = if to == DType::I64 { DType::I32 } else { DType::U32 };
+                self.through_pivot(from, word, conversion);
+                self.resize(word, to);
             }
             _ => {
                 let pivot = self.decode(from);

@@ -50,6 +50,7 @@ pub(crate) enum Stage {
     F64ToF32,
     F64ToOddF32,
     /// Multiplies an `f32`.
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
     Scale(f32),
     RoundF32 {
         grid: Grid,
@@ -89,6 +90,7 @@ pub(crate) enum Stage {
 }
 
 impl Stage {
+    #[cfg(feature = "std")]
     pub fn is_stochastic(&self) -> bool {
         match *self {
             Self::RoundLongToF64 { stochastic, .. }

@@ -11,7 +11,7 @@ pub(crate) use window::{Extent, Window, copy, read_word, splat};
 use super::cast::Route;
 use super::fused::Schedule;
 use super::simd::LINE;
-use super::{Engine, device::address, flat::Pass};
+use super::{Engine, device::address, flat::Pass, policy::Policy};
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Access, Loop, Plan, Track};
@@ -86,21 +86,18 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
     let bits: usize = plan.operands().iter().filter(|track| !is_uniform(track)).map(|track| track.bits as usize).sum();
     let bytes = plan.len().saturating_mul(bits) / 8;
     let (is_large, in_place) = (engine.streams(bytes), inputs > 0 && bases[0] == bases[inputs]);
+    // Narrow elements come in longer blocks, as it is the bytes in one that keep memory waiting.
+    let Policy { block_len, stream_block_len, .. } = engine.policy;
+    let widest = plan.operands().iter().map(|track| track.bits.clamp(8, 32) as usize).max().unwrap_or(32);
+    let is_paced = is_large && !matches!(plan.kind, Loop::Tiled { .. });
+    let block_len = if is_paced { block_len.min(stream_block_len * 32 / widest) } else { block_len };
     let task = Task {
         engine,
         plan,
         bases: &bases,
         is_transposition: schedule.is_identity() && inputs == 1 && plan.tracks[0].access == Access::Transposed,
         schedule,
-        tiling: Tiling::new(
-            plan,
-            &engine.policy,
-            if is_large && !matches!(plan.kind, Loop::Tiled { .. }) {
-                engine.policy.stream_block_len
-            } else {
-                engine.policy.block_len
-            },
-        ),
+        tiling: Tiling::new(plan, &engine.policy, block_len),
         is_large,
         in_place,
         streams: is_large && !in_place,

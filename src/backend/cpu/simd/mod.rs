@@ -86,8 +86,16 @@ impl Simd {
         groups: usize,
         element: impl Fn(usize, usize) -> T,
     ) {
-        // SAFETY: the caller vouches for the memory, and `self` for the instruction set.
-        unsafe { arch::fill::<T, N>(self.0, core::slice::from_raw_parts_mut(out.cast(), groups), element) }
+        // SAFETY: the caller vouches for the memory.
+        let out: &mut [[MaybeUninit<T>; N]] = unsafe { core::slice::from_raw_parts_mut(out.cast(), groups) };
+        #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+        // SAFETY: a `Simd` holds only a level that is present.
+        unsafe {
+            arch::fill(self.0, out, element)
+        };
+        // Other targets have their vector instructions in the baseline.
+        #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
+        fill_portable(out, element);
     }
 }
 

@@ -1,9 +1,8 @@
 //! AArch64. NEON is part of the target, so both levels share the compiler's loops.
 
-use super::{Block, GROUP, Native, Simd, Streaming, fill_portable, in_groups};
+use super::{Block, GROUP, Native, Simd, Streaming, in_groups};
 use crate::backend::cpu::cast::Stage;
 use core::arch::{aarch64::*, asm};
-use core::mem::MaybeUninit;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
@@ -22,17 +21,6 @@ impl Level {
     pub fn name(self) -> &'static str {
         ["portable", "neon"][self as usize]
     }
-}
-
-/// # Safety
-/// None here; other targets need `level` to be present.
-#[inline(always)]
-pub(super) unsafe fn fill<T, const N: usize>(
-    _level: Level,
-    out: &mut [[MaybeUninit<T>; N]],
-    element: impl Fn(usize, usize) -> T,
-) {
-    fill_portable(out, element);
 }
 
 /// The `f16` intrinsics are newer than the oldest supported Rust, hence the assembly.

@@ -1,7 +1,6 @@
 //! Targets with no kernels of their own. The compiler still vectorises for whatever the build enables.
 
-use super::{Native, Simd, fill_portable};
-use core::mem::MaybeUninit;
+use super::{Native, Simd};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
@@ -19,17 +18,6 @@ impl Level {
     pub fn name(self) -> &'static str {
         "portable"
     }
-}
-
-/// # Safety
-/// None here; other targets need `level` to be present.
-#[inline(always)]
-pub(super) unsafe fn fill<T, const N: usize>(
-    _level: Level,
-    out: &mut [[MaybeUninit<T>; N]],
-    element: impl Fn(usize, usize) -> T,
-) {
-    fill_portable(out, element);
 }
 
 impl Native for Simd {}

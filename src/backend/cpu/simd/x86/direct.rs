@@ -4,7 +4,7 @@
 //! these pairs a third to a half of the speed of memory.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, and a whole group")]
 
-use super::formats::{Brain, Byte, Decode, Encode, Half, Kernel, OddDouble, Single, Verbatim, each};
+use super::formats::{Brain, Byte, Decode, Double, Encode, Half, Kernel, Narrowed, Single, Verbatim, each};
 use crate::backend::cpu::cast::Stage;
 use crate::backend::cpu::simd::{Block, GROUP, LINE, Streaming, in_groups};
 use crate::dtype::DType;
@@ -25,10 +25,15 @@ pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<
         [Stage::IntToF32(dtype @ (DType::I8 | DType::U8)), ref rest @ ..] => {
             then_encode(Byte { sign: if dtype == DType::I8 { 0x80 } else { 0 } }, rest, block, streaming)
         }
-        [Stage::F64ToOddF32, ref rest @ ..] => then_encode(OddDouble, rest, block, streaming),
-        [Stage::LongToF32(long)] => {
-            run(&Chain { decode: long, scale: None, bounds: None, encode: Single }, block, streaming)
+        [Stage::F64ToOddF32, ref rest @ ..] => then_encode(Narrowed::<_, true>(Double), rest, block, streaming),
+        [Stage::LongToOddF64(long), Stage::F64ToOddF32, ref rest @ ..] => {
+            then_encode(Narrowed::<_, true>(long), rest, block, streaming)
         }
+        [Stage::LongToF32(long)] => run(
+            &Chain { decode: Narrowed::<_, false>(long), scale: None, bounds: None, encode: Single },
+            block,
+            streaming,
+        ),
         _ => then_encode(Single, stages, block, streaming),
     }
 }

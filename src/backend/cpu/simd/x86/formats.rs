@@ -200,47 +200,59 @@ impl Decode for Byte {
     }
 }
 
-/// `f64`, on its way to a float narrower than `f32`.
+/// A 64-bit type.
+pub(super) trait Doubles: Copy {
+    /// Eight elements, exactly or rounded to odd.
+    unsafe fn doubles(&self, from: *const __m256i) -> [__m256d; 2];
+}
+
+/// `f64`.
 #[derive(Clone, Copy)]
-pub(super) struct OddDouble;
+pub(super) struct Double;
 
-impl Decode for OddDouble {
-    const SIZE: usize = 8;
-
+impl Doubles for Double {
     #[inline(always)]
-    unsafe fn decode(&self, from: *const __m256i) -> Floats {
-        let low_mask = _mm256_set1_epi64x((1 << 40) - 1);
-        let quarters = each!(i in [0, 1, 2, 3, 4, 5, 6, 7] => {
-            let bits = _mm256_loadu_si256(from.add(i));
-            let sticky = _mm256_or_si256(bits, _mm256_add_epi64(_mm256_and_si256(bits, low_mask), low_mask));
-            _mm256_cvtpd_ps(_mm256_castsi256_pd(_mm256_andnot_si256(low_mask, sticky)))
-        });
-        each!(i in [0, 2, 4, 6] => _mm256_set_m128(quarters[i + 1], quarters[i]))
+    unsafe fn doubles(&self, from: *const __m256i) -> [__m256d; 2] {
+        each!(i in [0, 1] => _mm256_loadu_pd(from.add(i).cast()))
     }
 }
 
-/// To nearest-even, with the integer work done on eight upper and eight lower words at a time.
-impl Decode for Long {
+/// The integer work is done on eight upper and eight lower words at a time.
+impl Doubles for Long {
+    #[inline(always)]
+    unsafe fn doubles(&self, from: *const __m256i) -> [__m256d; 2] {
+        let (sign, offset) = (words((self.sign >> 32) as u32), _mm256_set1_pd(self.offset()));
+        let [low_unit, high_unit] = each!(x in [Self::LOW_UNIT, Self::HIGH_UNIT] => words((x.to_bits() >> 32) as u32));
+        let [a, b] = each!(i in [0, 1] => _mm256_loadu_ps(from.add(i).cast()));
+        let low = _mm256_castps_si256(_mm256_shuffle_ps::<0b10_00_10_00>(a, b));
+        let high = _mm256_castps_si256(_mm256_shuffle_ps::<0b11_01_11_01>(a, b));
+        let excess = _mm256_srli_epi32::<21>(_mm256_add_epi32(high, _mm256_srli_epi32::<11>(sign)));
+        let mask = _mm256_sign_epi32(words(0x7ff), excess);
+        let low = _mm256_andnot_si256(mask, _mm256_or_si256(low, _mm256_add_epi32(_mm256_and_si256(low, mask), mask)));
+        let high = _mm256_xor_si256(high, sign);
+        let lows = [_mm256_unpacklo_epi32(low, low_unit), _mm256_unpackhi_epi32(low, low_unit)];
+        let highs = [_mm256_unpacklo_epi32(high, high_unit), _mm256_unpackhi_epi32(high, high_unit)];
+        let highs = each!(i in [0, 1] => _mm256_sub_pd(_mm256_castsi256_pd(highs[i]), offset));
+        each!(i in [0, 1] => _mm256_add_pd(highs[i], _mm256_castsi256_pd(lows[i])))
+    }
+}
+
+/// Rounds to nearest-even, or with `ODD` to odd, on the way to a float narrower than `f32`.
+#[derive(Clone, Copy)]
+pub(super) struct Narrowed<D, const ODD: bool>(pub D);
+
+impl<D: Doubles, const ODD: bool> Decode for Narrowed<D, ODD> {
     const SIZE: usize = 8;
 
     #[inline(always)]
     unsafe fn decode(&self, from: *const __m256i) -> Floats {
-        let (sign, offset) = ((self.sign >> 32) as u32, _mm256_set1_pd(self.offset()));
-        let [low_unit, high_unit] =
-            each!(unit in [Self::LOW_UNIT, Self::HIGH_UNIT] => words((unit.to_bits() >> 32) as u32));
+        let low_mask = _mm256_set1_epi64x(if ODD { (1 << 40) - 1 } else { 0 });
         each!(i in [0, 2, 4, 6] => {
-            let [a, b] = each!(j in [i, i + 1] => _mm256_loadu_ps(from.add(j).cast()));
-            let low = _mm256_castps_si256(_mm256_shuffle_ps::<0b10_00_10_00>(a, b));
-            let high = _mm256_castps_si256(_mm256_shuffle_ps::<0b11_01_11_01>(a, b));
-            let excess = _mm256_srli_epi32::<21>(_mm256_add_epi32(high, words(sign >> 11)));
-            let mask = _mm256_sign_epi32(words(0x7ff), excess);
-            let low = _mm256_andnot_si256(mask, _mm256_or_si256(low, _mm256_add_epi32(_mm256_and_si256(low, mask), mask)));
-            let high = _mm256_xor_si256(high, words(sign));
-            let lows = [_mm256_unpacklo_epi32(low, low_unit), _mm256_unpackhi_epi32(low, low_unit)];
-            let highs = [_mm256_unpacklo_epi32(high, high_unit), _mm256_unpackhi_epi32(high, high_unit)];
+            let doubles = self.0.doubles(from.add(i));
             let [first, second] = each!(j in [0, 1] => {
-                let high = _mm256_sub_pd(_mm256_castsi256_pd(highs[j]), offset);
-                _mm256_cvtpd_ps(_mm256_add_pd(high, _mm256_castsi256_pd(lows[j])))
+                let bits = _mm256_castpd_si256(doubles[j]);
+                let sticky = _mm256_or_si256(bits, _mm256_add_epi64(_mm256_and_si256(bits, low_mask), low_mask));
+                _mm256_cvtpd_ps(_mm256_castsi256_pd(_mm256_andnot_si256(low_mask, sticky)))
             });
             _mm256_set_m128(second, first)
         })
