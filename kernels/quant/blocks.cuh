@@ -9,18 +9,14 @@ CASTIRON_DEVICE void blocks(const Parameters<V>& p) {
     const Rule rule = V::rule(shape);
     V::Functor::set_up();
 
-    const u32 team = 1 << shape.team_shift, lane = threadIdx.x % warp_lanes, within = (lane & (team - 1)) * V::elements;
+    const u32 team = 1 << shape.team_shift, lane = threadIdx.x % warp_lanes, member = lane & (team - 1);
     const u32 first = (blockIdx.x * blockDim.x + threadIdx.x - lane) * Unroll + lane;
+    const auto item = [&](u32 u) { return (first + u * warp_lanes) >> shape.team_shift; };
     Spot<V> spots[Unroll];
     u32 across[Unroll], rest[Unroll];
-    bool is_active[Unroll];
     CASTIRON_UNROLL
-    for (int u = 0; u < Unroll; ++u) {
-        across[u] = rest[u] = (first + u * warp_lanes) >> shape.team_shift;
-        is_active[u] = rest[u] < shape.items;
-        spots[u] = Spot<V>::origin(p);
-    }
-    if (shape.rank > 1) {
+    for (int u = 0; u < Unroll; ++u) across[u] = rest[u] = item(u), spots[u] = Spot<V>::origin(p);
+    if (!shape.is_one_run) {
         CASTIRON_UNROLL
         for (int u = 0; u < Unroll; ++u) across[u] = take(rest[u], p.axes[0].count);
 #pragma unroll 1
@@ -31,9 +27,9 @@ CASTIRON_DEVICE void blocks(const Parameters<V>& p) {
     }
     CASTIRON_UNROLL
     for (int u = 0; u < Unroll; ++u) {
-        const u32 column = across[u] * shape.item_columns + within;
-        const int count = min(int(shape.item_columns - within), int(shape.columns - column));
-        spots[u] = spots[u].moved(p, 0, column, choose(is_active[u], count, 0));
+        const u32 within = member * V::elements, column = across[u] * shape.item_columns + within;
+        const int count = min(int(shape.item_columns - within), int(shape.run_len - column));
+        spots[u] = spots[u].moved(p, 0, column, choose(item(u) < shape.items, count, 0));
     }
 
     Loaded<V> loaded[Unroll];
@@ -60,9 +56,17 @@ CASTIRON_DEVICE void blocks(const Parameters<V>& p) {
     CASTIRON_UNROLL
     for (int u = 0; u < Unroll; ++u) {
         if (spots[u].count <= 0) continue;
-        const Scale scale = group_scale<V>(shape, whole, peaks[u]);
-        if (has_groups && within == 0) store_scale(p, spots[u].at[Scales], across[u], scale);
-        store_codes<true>(p, spots[u], encode<V, any_element>(shape, values[u], scale.factor));
+        const f32 factor = group_scale<V>(shape, whole, peaks[u]).factor;
+        store_codes<true>(p, spots[u], encode<V, any_element>(shape, values[u], factor));
+    }
+    // The members of a team share out its scales, so that the warp stores many at once.
+#pragma unroll 1
+    for (u32 u = member; has_groups && u < Unroll && item(u) < shape.items; u += team) {
+        u32 peak = peaks[0], index = item(u);
+        CASTIRON_UNROLL
+        for (int other = 1; other < Unroll; ++other) peak = choose(u == other, peaks[other], peak);
+        const u32 column = take(index, p.axes[0].count);
+        store_scale(p, Spot<V>::of(p, 1, index).at[Scales], column, group_scale<V>(shape, whole, peak));
     }
 }
 

@@ -19,6 +19,7 @@ struct Shape {
     u32 rule, element;
     f32 largest, reciprocal;
     u32 columns, rows, item_columns, item_rows;
+    u32 is_one_run, run_len;
     u32 items, rank, team_shift, rounds;
     u32 tiles_across, rows_first, stores_chunks, skipped_parity;
 };

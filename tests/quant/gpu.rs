@@ -5,8 +5,8 @@ use crate::process::{Child, has_simulator, is_child, is_isolated};
 use crate::scaled::SCHEMES;
 use crate::{common, fetched, random_tensor, scrambled, tensor};
 use castiron::cuda::{StreamExt, forbid_compiling};
-use castiron::quant::{Group, Quantized, Scheme};
-use castiron::{DType, DType::*, Device, DynTensor, Error, Expr, Tensor, bf16};
+use castiron::quant::{Quantized, Scheme};
+use castiron::{DType, DType::*, Device, DynTensor, Error, Expr, bf16};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use fastrand::Rng;
 use serde_json::Value;
@@ -184,19 +184,4 @@ fn no_kernel_spills() {
         let run = ptxas.arg(&module).arg("-o").arg(folder.path().join("cubin")).output().expect("ptxas is on PATH");
         assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
     }
-}
-
-#[test]
-#[ignore = "takes 4 GiB on the GPU, and minutes in a simulator"]
-fn a_tensor_too_long_for_one_launch() {
-    let Some(gpu) = common::device("cuda") else { return };
-    let (len, tail) = ((1 << 30) + 4096, 4096 + 64);
-    let mut x = Tensor::from_vec(vec![bf16::ZERO], []).unwrap().to_device(gpu).unwrap().broadcast([len]).unwrap();
-    x = x.lazy().eval().unwrap();
-    let end = sample(BF16, &[tail]);
-    end.typed::<bf16>().unwrap().lazy().eval_into(&mut x.view_mut().unwrap().slice(0, len - tail..).unwrap()).unwrap();
-    let q = x.quantize(Scheme::fp8(F8E4M3, Group::Block(32))).unwrap();
-    let want = Model::new(q.scheme(), 0).quantize(&fetched(&end));
-    crate::assert_same(&q.elements().slice(0, len - tail..).unwrap(), &want.elements, "elements");
-    crate::assert_same(&q.scales().slice(0, (len - tail) / 32..).unwrap(), &want.scales, "scales");
 }

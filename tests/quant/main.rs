@@ -7,7 +7,6 @@ mod edges;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod model;
-#[cfg(feature = "cuda")]
 #[path = "../cuda/process.rs"]
 #[allow(dead_code, reason = "its own binary uses the rest")]
 mod process;

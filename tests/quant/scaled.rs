@@ -1,6 +1,7 @@
 //! MX, NVFP4 and scaled fp8 at every kind of shape and layout.
 
 use crate::model::Model;
+use crate::process::{Child, is_child};
 use crate::{assert_same, devices, fetched, random_tensor, scrambled, tensor};
 use castiron::quant::{Group, Parts, Quantized, ScaleRule, Scheme};
 use castiron::{DType::*, Device, DynTensor, Mode, bf16};
@@ -147,11 +148,21 @@ fn more_axes_than_one_launch_takes_and_repeating_ones() {
     }
 }
 
+/// With the thresholds lowered, small tensors take the paths of huge ones: threads, streaming and split launches.
 #[test]
-fn a_tensor_large_enough_for_several_threads() {
-    let x = random_tensor(&mut Rng::with_seed(5), BF16, &[700, 1056], false);
-    for scheme in [Scheme::MXFP8, Scheme::NVFP4, SCHEMES[6]] {
-        check(Model::new(scheme, 1), &x);
+fn tuning_and_instruction_set_change_no_result() {
+    if !is_child() {
+        Child::run(&[("CASTIRON_TUNE", "cpu_stream_from=0,cpu_parallel_from=1000,cuda_max_launch=500")]);
+        Child::run(&[("CASTIRON_TUNE", "cpu_block=24"), ("CASTIRON_SIMD", "portable"), ("CASTIRON_DEVICES", "cpu")]);
+        return;
+    }
+    let mut rng = Rng::with_seed(5);
+    for shape in [[2, 2080], [131, 35], [40, 288]] {
+        for model in SCHEMES.into_iter().flat_map(|scheme| models(scheme, &shape)) {
+            let is_wild = rng.bool();
+            let x = random_tensor(&mut rng, BF16, &shape, is_wild);
+            devices().for_each(|device| _ = check(model, &x.to_device(device).unwrap()));
+        }
     }
 }
 

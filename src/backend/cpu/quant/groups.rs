@@ -34,8 +34,11 @@ macro_rules! with_len {
 unsafe fn peak<const FINITE: bool>(values: *const f32, len: usize) -> u32 {
     // SAFETY: passed on from the caller.
     let values = unsafe { std::slice::from_raw_parts(values, len) };
-    let magnitudes = values.iter().map(|value| value.to_bits() & MAGNITUDE);
-    magnitudes.fold(0, |peak, magnitude| peak.max(if FINITE && magnitude >= INFINITY { 0 } else { magnitude }))
+    let magnitudes = values.iter().map(|value| (value.to_bits() & MAGNITUDE) as i32);
+    let shift = if FINITE { std::hint::black_box(31) } else { 0 };
+    // A mask that the compiler cannot see through, because it would merge a comparison into the maximum and then not vectorise it.
+    let counted = |magnitude: i32| if FINITE { magnitude & (magnitude - INFINITY as i32) >> shift } else { magnitude };
+    magnitudes.map(counted).fold(0, i32::max) as u32
 }
 
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! The quantisers. Threads share units of whole groups, and work on them in pieces that fit a register.
 
+mod bf16;
 mod groups;
 mod scale;
 mod worker;
@@ -34,6 +35,7 @@ struct Task<'a> {
     widen: Route,
     encode: Route,
     scaler: Scaler,
+    from_bf16: Option<bf16::Mx>,
     /// Either one piece, or one group that takes several.
     unit: Pair,
     piece: Pair,
@@ -75,19 +77,21 @@ impl Quantizer for Cpu {
         let lens = [grouping.rows.len, grouping.columns.len];
         let bits = grouping.bits[0] + grouping.bits[TRANSPOSED..].iter().sum::<u32>();
         let bytes = (grouping.matrices() * lens[0] * lens[1]).saturating_mul(bits as usize) / 8;
-        let is_large = engine.streams(bytes);
-        let block_len = if is_large { engine.policy.stream_block_len } else { engine.policy.block_len };
+        // A piece takes so many steps that the shorter ones which suit other large jobs would cost more than they gain.
+        let (is_large, block_len) = (engine.streams(bytes), engine.policy.block_len);
         let [unit, piece] = cut(grouping, grouping.is_read_downward() || job.memory[TRANSPOSED].is_some(), block_len);
         let cast = |from, to, mode| Route::cast(from, to, Conversion::new(from, to, mode));
         let positions = job.memory.len() - SOURCES - job.kernel.input_dtypes().count();
+        let dtype = job.kernel.node(job.kernel.outputs[0]).dtype;
         let task = Task {
             engine,
             grouping,
             bases: job.memory.iter().map(base).collect::<Result<_>>()?,
             schedule: Schedule::new(job.kernel, job.scalars, positions, &|_| None),
-            widen: cast(job.kernel.node(job.kernel.outputs[0]).dtype, DType::F32, Mode::new()),
+            widen: cast(dtype, DType::F32, Mode::new()),
             encode: cast(DType::F32, job.recipe.element, Mode::SATURATE),
             scaler: Scaler::new(job.recipe, given),
+            from_bf16: bf16::Mx::new(engine.simd, dtype, job.recipe),
             unit,
             piece,
             is_large,

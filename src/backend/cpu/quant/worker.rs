@@ -1,5 +1,6 @@
 //! One thread's way through its units: evaluate a piece, find its scales, and encode it.
 
+use super::bf16::{BLOCK_LEN, Mx};
 use super::groups::Groups;
 use super::scale::SPOILED;
 use super::{Pair, Task};
@@ -22,7 +23,7 @@ enum Use {
     Scales,
     Factors,
     Scaled,
-    Encoded,
+    Codes,
     /// And the next.
     Spare,
     Sources = 8,
@@ -157,7 +158,13 @@ impl<'a> Worker<'a> {
         let (scaled, across) = (self.register::<f32>(Use::Scaled), width.div_ceil(len));
         // SAFETY: see above.
         unsafe {
-            let all = self.evaluate(piece);
+            let groups = Piece { corner: [piece.corner[0], piece.corner[1] / len], extent: [height, across] };
+            let kernel = self.task.from_bf16.filter(|_| across * BLOCK_LEN == width);
+            let values = self.run_kernel(piece, kernel.is_none() || self.task.bases.len() > SOURCES + 1);
+            if kernel.is_some_and(|kernel| self.try_bf16(kernel, values, piece, groups)) {
+                return;
+            }
+            let all = self.widen(values, piece.len());
             // With the index of its first group and of its first value.
             let each_run = |step: &dyn Fn(Groups, usize, usize)| {
                 let run =
@@ -171,10 +178,31 @@ impl<'a> Worker<'a> {
                 }
             };
             each_run(&|run, group, _| run.find_peaks::<false>(peaks.add(group)));
-            self.write_scales(Piece { corner: [piece.corner[0], piece.corner[1] / len], extent: [height, across] });
+            self.write_scales(groups);
             each_run(&|run, group, at| run.multiply(factors.add(group), scaled.add(at)));
             self.encode(piece);
         }
+    }
+
+    /// Does the whole piece, unless a block needs the general way.
+    #[inline]
+    unsafe fn try_bf16(&mut self, kernel: Mx, values: *const u8, piece: Piece, groups: Piece) -> bool {
+        let (task, peaks, scales) = (self.task, self.register::<u32>(Use::Peaks), self.register::<u8>(Use::Scales));
+        // SAFETY: see above. Streamed stores are fenced after the thread's last unit, and nothing reads them sooner.
+        unsafe {
+            kernel.find_peaks(values.cast(), groups.len(), peaks);
+            self.write_scales(groups);
+            if !(0..groups.len()).fold(true, |all, at| all & kernel.suits(peaks.add(at).read(), scales.add(at).read()))
+            {
+                return false;
+            }
+            let home = self.home_of(piece);
+            let out = home.unwrap_or(self.register(Use::Codes));
+            let block = Block { simd: task.engine.simd, args: [values, scales, scales], out, len: piece.len() };
+            kernel.encode(block, 2 * task.engine.policy.prefetch_bytes, task.is_large && home.is_some());
+            self.write_codes(piece, out);
+        }
+        true
     }
 
     /// Evaluates the group twice, the second time from the cache.
@@ -201,9 +229,17 @@ impl<'a> Worker<'a> {
     /// The kernel's values as `f32`, row-major, taken as one group.
     #[inline]
     unsafe fn evaluate(&mut self, piece: Piece) -> Groups {
+        // SAFETY: see above.
+        unsafe {
+            let values = self.run_kernel(piece, true);
+            self.widen(values, piece.len())
+        }
+    }
+
+    #[inline]
+    unsafe fn run_kernel(&mut self, piece: Piece, prefetches: bool) -> *const u8 {
         let (task, simd, len) = (self.task, self.task.engine.simd, piece.len());
-        let extent = [1, piece.extent[0], piece.extent[1]];
-        let (registers, widened) = (self.register::<Register>(Use::Sources), self.register(Use::Widened));
+        let (extent, registers) = ([1, piece.extent[0], piece.extent[1]], self.register::<Register>(Use::Sources));
         // SAFETY: see above.
         unsafe {
             for (source, window) in self.windows[SOURCES..].iter().enumerate() {
@@ -213,19 +249,25 @@ impl<'a> Worker<'a> {
                     copy(simd, window, Window::dense(register, window.size(), extent), extent, false);
                     register
                 });
-                if task.is_large && block != register {
+                if prefetches && task.is_large && block != register {
                     prefetch(simd, block.wrapping_add(task.engine.policy.prefetch_bytes), len * window.size());
                 }
                 self.evaluator.set_source(source, block);
             }
             self.evaluator.run(len);
-            let mut values = self.evaluator.output(0);
-            if !task.widen.is_copy() {
-                task.widen.run(Block::unary(simd, values, widened, len), &mut *self.register(Use::Spare));
-                values = widened;
-            }
-            Groups { simd, values: values.cast(), count: 1, len }
         }
+        self.evaluator.output(0)
+    }
+
+    #[inline]
+    unsafe fn widen(&mut self, mut values: *const u8, len: usize) -> Groups {
+        let (route, simd, widened) = (&self.task.widen, self.task.engine.simd, self.register(Use::Widened));
+        if !route.is_copy() {
+            // SAFETY: see above.
+            unsafe { route.run(Block::unary(simd, values, widened, len), &mut *self.register(Use::Spare)) };
+            values = widened;
+        }
+        Groups { simd, values: values.cast(), count: 1, len }
     }
 
     unsafe fn peak(&self, group: Groups) -> u32 {
@@ -266,20 +308,29 @@ impl<'a> Worker<'a> {
     /// Casts the scaled values, and writes them to each output.
     #[inline]
     unsafe fn encode(&mut self, piece: Piece) {
-        let (task, simd) = (self.task, self.task.engine.simd);
-        let (corner, extent) = ([0, piece.corner[0], piece.corner[1]], [1, piece.extent[0], piece.extent[1]]);
-        let [elements, transposed] = [ELEMENTS, TRANSPOSED].map(|track| self.windows[track].moved(corner));
-        let in_place = elements.as_block(extent).filter(|_| !task.is_large);
-        let encoded = in_place.unwrap_or(self.register(Use::Encoded));
+        let codes = self.home_of(piece).filter(|_| !self.task.is_large).unwrap_or(self.register(Use::Codes));
+        let block = Block::unary(self.task.engine.simd, self.register(Use::Scaled), codes, piece.len());
         // SAFETY: see above.
         unsafe {
-            let block = Block::unary(simd, self.register(Use::Scaled), encoded, piece.len());
-            task.encode.run(block, &mut *self.register(Use::Spare));
-            if in_place.is_none() {
-                copy(simd, Window::dense(encoded, 1, extent), elements, extent, task.is_large);
-            }
-            if transposed.bits != 0 {
-                copy(simd, Window::dense(encoded, 1, extent), transposed, extent, false);
+            self.task.encode.run(block, &mut *self.register(Use::Spare));
+            self.write_codes(piece, codes);
+        }
+    }
+
+    /// Where a piece's codes belong, if a kernel can write them there.
+    #[inline]
+    fn home_of(&self, Piece { corner, extent }: Piece) -> Option<*mut u8> {
+        self.windows[ELEMENTS].moved([0, corner[0], corner[1]]).as_block([1, extent[0], extent[1]])
+    }
+
+    #[inline]
+    unsafe fn write_codes(&mut self, piece: Piece, codes: *mut u8) {
+        let (corner, extent) = ([0, piece.corner[0], piece.corner[1]], [1, piece.extent[0], piece.extent[1]]);
+        for (track, streams) in [(ELEMENTS, self.task.is_large), (TRANSPOSED, false)] {
+            let window = self.windows[track].moved(corner);
+            if window.bits != 0 && window.address() != codes {
+                // SAFETY: see above.
+                unsafe { copy(self.task.engine.simd, Window::dense(codes, 1, extent), window, extent, streams) };
             }
         }
     }

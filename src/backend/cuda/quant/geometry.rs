@@ -4,16 +4,22 @@ use super::form::Form;
 use crate::backend::Memory;
 use crate::backend::cuda::Address;
 use crate::backend::cuda::loops::{Arguments, Divisor};
-use crate::backend::quant::{Axis, Cell, ELEMENTS, Grouping, Job, Recipe, Rule, SCALES, SOURCES, TRANSPOSED};
+use crate::backend::quant::{Axis, Cell, ELEMENTS, Grouping, Job, Recipe, Rule, SCALES, SOURCES, Swizzle, TRANSPOSED};
 use crate::error::{Error, Result};
 use crate::program::Kernel;
+use crate::settings::tuned;
 use bytemuck::{Pod, Zeroable};
+use std::sync::LazyLock;
 
 const WARP: usize = 32;
 /// The axes that `Parameters` in `variant.cuh` has room for.
 const AXES: usize = 6;
 /// Keeps every index that a kernel divides below 2^31, idle threads' included.
 const MAX_COUNT: usize = 1 << 30;
+/// Any axis that is too long then has enough groups to be split.
+const MAX_GROUP: usize = MAX_COUNT / 4;
+/// A job with a longer axis or more threads is split. Tests lower it.
+static LAUNCH_COUNT: LazyLock<usize> = LazyLock::new(|| tuned("cuda_max_launch", MAX_COUNT).min(MAX_COUNT));
 /// With this many groups, one thread for each fills the largest GPU.
 const PLENTY_OF_GROUPS: usize = 1 << 16;
 
@@ -36,6 +42,9 @@ struct Shape {
     rows: u32,
     item_columns: u32,
     item_rows: u32,
+    /// Whether the loop over blocks may take all rows as one, on every track but the scales, and that row's length.
+    is_one_run: u32,
+    run_len: u32,
     items: u32,
     rank: u32,
     /// The base-2 logarithm of the threads that share an item.
@@ -167,6 +176,16 @@ impl<'a> Geometry<'a> {
             && (SOURCES..SOURCES + inputs).all(suits)
     }
 
+    /// Whether only the scales keep the rows from being one, as they do when they are swizzled.
+    fn rows_run_on(&self) -> bool {
+        let Grouping { columns, rows, outer, .. } = self.job.grouping;
+        let continues = |track| track == SCALES || columns.distance(track, columns.len) == rows.strides[track];
+        outer.is_empty()
+            && columns.len.is_multiple_of(self.item[0])
+            && columns.len * rows.len <= MAX_COUNT
+            && (0..rows.strides.len()).all(continues)
+    }
+
     /// One `Shape::skipped_parity` for each launch. Where two threads have 4-bit elements in one byte, the low halves
     /// take one launch and the high halves another.
     pub fn skipped_parities(&self) -> &'static [u32] {
@@ -175,13 +194,14 @@ impl<'a> Geometry<'a> {
 
     /// Two parts of the job, if it has too many axes or threads for one launch.
     pub fn halves(&self) -> Result<Option<[Grouping; 2]>> {
-        if self.chunks() > MAX_COUNT / 8 {
-            return Err(Error::Limit { what: "elements that share a scale on CUDA", limit: MAX_COUNT / 2 });
+        if self.item[0].next_multiple_of(self.elements()) * self.item[1] > MAX_GROUP {
+            return Err(Error::Limit { what: "elements in a row, block or tile on CUDA", limit: MAX_GROUP });
         }
-        let axes = || self.axes().enumerate();
-        let has_too_many_threads = self.items().saturating_mul(self.team) > MAX_COUNT;
-        let cut = (axes().skip(AXES).last())
-            .or_else(|| axes().find(|(_, (axis, _))| axis.len > MAX_COUNT))
+        let least = |index| if index == 0 { Swizzle::TILE[1] } else { 1 };
+        let axes = || self.axes().enumerate().filter(|&(index, (_, count))| count > least(index));
+        let has_too_many_threads = self.items().saturating_mul(self.team) > *LAUNCH_COUNT;
+        let cut = (axes().filter(|&(index, _)| index >= AXES).last())
+            .or_else(|| axes().find(|(_, (axis, _))| axis.len > *LAUNCH_COUNT))
             .or_else(|| axes().max_by_key(|&(_, (_, count))| count).filter(|_| has_too_many_threads));
         let Some((index, (axis, count))) = cut else { return Ok(None) };
         // A power of two keeps the alignment, and the tiles of swizzled scales.
@@ -220,6 +240,7 @@ impl<'a> Geometry<'a> {
         let cell = |cell: Option<Cell<'_>>| cell.map_or(0, |cell| pointer(cell.memory) + 4 * cell.index as u64);
         let swizzled = grouping.swizzle.zip(self.job.memory[SCALES]);
         let is_one_row = grouping.rows.len == 1 && grouping.outer.is_empty();
+        let is_one_run = is_one_row || self.rows_run_on();
         arguments.push(Shape {
             given: cell(self.job.given),
             result: cell(self.job.result),
@@ -233,6 +254,8 @@ impl<'a> Geometry<'a> {
             rows: grouping.rows.len as u32,
             item_columns: self.item[0] as u32,
             item_rows: self.item[1] as u32,
+            is_one_run: is_one_run.into(),
+            run_len: (grouping.columns.len * if is_one_run { grouping.rows.len } else { 1 }) as u32,
             items: self.items() as u32,
             rank: if is_one_row { 1 } else { 2 + grouping.outer.len() as u32 },
             team_shift: self.team.ilog2(),
