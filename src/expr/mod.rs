@@ -7,7 +7,6 @@ mod tree;
 
 pub use eval::{Outputs, eval_all, eval_all_into};
 pub use operand::{Bound, Operand};
-pub(crate) use tree::Flattened;
 
 use crate::dtype::{DType, Element, to_raw};
 use crate::error::Error;

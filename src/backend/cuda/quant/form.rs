@@ -1,5 +1,8 @@
 //! The compiled forms of the loops in `kernels/quant`. build.rs shares this file, so it uses nothing from the crate.
 
+/// In a block, unless one group is to have a smaller block to itself.
+pub const THREADS: usize = 256;
+
 /// The forms that are not aligned take any strides and lengths, and load an element at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
@@ -35,17 +38,13 @@ impl Form {
     }
 
     /// The chunks that a thread has in flight. 64 bytes hide the latency of memory, as in the elementwise loops, and
-    /// 32 values in each of 512 threads hold a tile of 128 × 128.
+    /// 64 values in each thread hold a tile of 128 × 128.
     pub fn unroll(self, widest_bits: u32) -> u32 {
         match self {
             Self::AlignedBlocks | Self::Blocks => 4,
-            Self::AlignedGroups | Self::Groups => 32 / self.elements(widest_bits),
-            Self::Turned => 8,
+            Self::AlignedGroups => 64 / self.elements(widest_bits),
+            Self::Groups | Self::Turned => 8,
         }
-    }
-
-    pub fn max_threads(self) -> u32 {
-        if matches!(self, Self::AlignedGroups | Self::Groups) { 512 } else { 256 }
     }
 
     /// The source of a kernel that runs this loop. `recipe` is the numbers of the rule and the element type, unless
@@ -57,16 +56,25 @@ impl Form {
             Self::AlignedGroups | Self::Groups => "groups",
             Self::Turned => "turned",
         };
-        let recipe = recipe.map_or("at_run_time, at_run_time".into(), |[rule, element]| format!("{rule}, {element}"));
+        let recipe = match (recipe, self) {
+            (Some([rule, element]), _) => format!("{rule}, {element}"),
+            // No other rule takes this form, and their code would cost registers.
+            (None, Self::AlignedGroups) => "int(Rule::Fp8), at_run_time".into(),
+            (None, _) => "at_run_time, at_run_time".into(),
+        };
         let (elements, unroll) = (self.elements(widest_bits), self.unroll(widest_bits));
-        let (is_aligned, threads) = (self.is_aligned(), self.max_threads());
-        // Room for 1,024 threads on a multiprocessor keeps 64 KiB in flight. An expression might have to spill for it.
-        let blocks = if is_aligned && is_plain { 1024 / threads } else { 1 };
+        // Limits registers so that a multiprocessor has 64 KiB in flight. An expression might have to spill for that.
+        let blocks = match self {
+            Self::AlignedBlocks | Self::Turned if is_plain => 4,
+            Self::AlignedGroups if is_plain => 2,
+            _ => 1,
+        };
+        let is_aligned = self.is_aligned();
         format!(
             "\nnamespace castiron::quant {{\n\
              using {name}_parameters = Parameters<Variant<{functor}, {value}, {elements}, {is_aligned}, {recipe}>>;\n\
              }}\n\
-             extern \"C\" __global__ void __launch_bounds__({threads}, {blocks}) {name}(const castiron::quant::{name}_parameters p) {{\n    \
+             extern \"C\" __global__ void __launch_bounds__({THREADS}, {blocks}) {name}(const castiron::quant::{name}_parameters p) {{\n    \
                  castiron::quant::{function}<{unroll}>(p);\n\
              }}\n"
         )

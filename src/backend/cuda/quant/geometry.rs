@@ -1,6 +1,6 @@
 //! Which loop a job takes, and how its threads cover the groups.
 
-use super::form::Form;
+use super::form::{Form, THREADS};
 use crate::backend::Memory;
 use crate::backend::cuda::Address;
 use crate::backend::cuda::loops::{Arguments, Divisor};
@@ -99,7 +99,7 @@ impl<'a> Geometry<'a> {
         };
         let is_downward = !is_aligned && job.grouping.is_read_downward();
         if this.form == Form::Turned {
-            (this.item, this.team) = ([16 * this.elements(), 128], this.form.max_threads() as usize);
+            (this.item, this.team) = ([16 * this.elements(), 128], THREADS);
         } else if !rule.has_groups() {
             this.item[0] = this.elements();
         } else if rows.group == 1 && columns.group <= WARP * this.elements() && !is_downward {
@@ -109,7 +109,7 @@ impl<'a> Geometry<'a> {
             let wanted = this.chunks().div_ceil(this.unroll()).next_power_of_two();
             // Reading downward, lanes are neighbours in memory only if each has a group to itself.
             let is_solitary = is_downward && rows.group == 1 && (wanted <= 4 || this.items() >= PLENTY_OF_GROUPS);
-            this.team = if is_solitary { 1 } else { wanted.min(this.form.max_threads() as usize) };
+            this.team = if is_solitary { 1 } else { wanted.min(THREADS) };
         }
         this
     }
@@ -221,7 +221,7 @@ impl<'a> Geometry<'a> {
 
     /// The blocks, and the threads in each. There is a block even for no elements, to write the result.
     pub fn grid(&self) -> [u32; 2] {
-        let threads = if self.team > WARP { self.team } else { 256 };
+        let threads = if self.team > WARP { self.team } else { THREADS };
         let teams_each = if matches!(self.form, Form::AlignedBlocks | Form::Blocks) { self.unroll() } else { 1 };
         [(self.items() * self.team).div_ceil(threads * teams_each).max(1) as u32, threads as u32]
     }
