@@ -32,7 +32,7 @@ pub fn handles(device: &Device) -> Result<(&Context, &CommandQueue)> {
     objects::driver::<OpenCl>(device).map(|driver| (&driver.context, &driver.queue))
 }
 
-/// A row-major tensor at the start of a buffer, with 4-bit types two to a byte. It retains the buffer and copies nothing.
+/// A row-major tensor at the start of a buffer, with 4-bit types two to a byte. The buffer is retained, not copied.
 ///
 /// Kernels must be allowed to read and write the buffer, and 4-bit elements must lie within its whole 32-bit words.
 /// [`as_strided`](TensorView::as_strided) reaches all of it. If two tensors wrap one buffer, writing to one while

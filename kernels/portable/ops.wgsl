@@ -56,7 +56,9 @@ fn op_maximum_N(a: Word_N, b: Word_N, kind: Kind_N) -> Word_N {
     return select(higher, a & b, op_eq_N(a, b, kind) != 0u);
 }
 
-fn op_neg_N(x: Word_N, kind: Kind_N) -> Word_N { return select(negate_if_N(x, true), x ^ kind.sign_bit, kind.is_float); }
+fn op_neg_N(x: Word_N, kind: Kind_N) -> Word_N {
+    return select(negate_if_N(x, true), x ^ kind.sign_bit, kind.is_float);
+}
 
 fn op_abs_N(x: Word_N, kind: Kind_N) -> Word_N {
     return select(negate_if_N(x, is_negative_N(x, kind)), x & ~kind.sign_bit, kind.is_float);

@@ -61,7 +61,7 @@ fn a_product_and_a_sum_are_not_contracted() -> Result<()> {
 #[test]
 fn wgpu_refuses_f64_arithmetic() {
     if let Some(device) = common::device("wgpu") {
-        let error = on_pairs(DType::F64, &device, |a, b| a + b).unwrap_err();
+        let error = on_pairs(DType::F64, device, |a, b| a + b).unwrap_err();
         assert!(matches!(&error, Error::Unsupported { what, .. } if what.contains("`add` on f64")), "{error}");
     }
 }

@@ -58,7 +58,7 @@ fn clips_take_any_bounds() {
 #[test]
 fn stochastic_rounding_is_refused() {
     for device in devices() {
-        let error = patterns(DType::F32, &device).unwrap().cast_to(DType::BF16, Mode::stochastic(1)).unwrap_err();
+        let error = patterns(DType::F32, device).unwrap().cast_to(DType::BF16, Mode::stochastic(1)).unwrap_err();
         assert!(matches!(&error, Error::Unsupported { what, .. } if what.contains("stochastic")), "{error}");
     }
 }

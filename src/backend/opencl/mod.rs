@@ -144,8 +144,8 @@ impl OpenCl {
     unsafe fn enqueue(&self, dispatch: &Dispatch<'_, Self>) -> Result<(), ClError> {
         let (kernel, block) = (lock(&dispatch.pipeline.kernel), bytemuck::cast_slice::<_, u8>(dispatch.arguments));
         let (last, block_address) = (2 * dispatch.bindings.len() as u32, block.as_ptr().cast_mut().cast());
-        // SAFETY: the arguments follow kernels/opencl/entry.cl, and the caller vouches for their values. The driver only
-        // reads the block, before these calls return, and keeps each buffer alive while a queued kernel uses it.
+        // SAFETY: the arguments follow kernels/opencl/entry.cl, and the caller vouches for their values. The driver
+        // only reads the block, before these calls return, and keeps each buffer alive while a queued kernel uses it.
         unsafe {
             for ((buffer, window), index) in dispatch.bindings.iter().zip(0..) {
                 kernel.set_arg(2 * index, &buffer.get())?;
