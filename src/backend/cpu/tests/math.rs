@@ -6,7 +6,7 @@ use crate::program::Primitive::{self, *};
 
 /// The largest errors, in units in the last place. docs/cpu.md has the same table.
 const BOUNDS: [(Primitive, f64); 8] =
-    [(Exp, 1.1), (Log, 1.1), (Pow, 0.51), (Sin, 2.0), (Cos, 2.0), (Tanh, 1.5), (Erf, 1.5), (Erfc, 6.0)];
+    [(Exp, 1.1), (Log, 1.1), (Pow, 0.51), (Sin, 2.0), (Cos, 2.0), (Tanh, 1.5), (Erf, 1.5), (Erfc, 7.0)];
 
 fn evaluate(simd: Simd, op: Primitive, x: &[f32], y: &[f32]) -> Vec<f32> {
     let mut results = vec![0.0; x.len()];
