@@ -109,6 +109,7 @@ mod manual {
         expressions = "docs/expressions",
         quantisation = "docs/quantisation",
         cuda = "docs/cuda",
+        backends = "docs/backends",
         caster = "docs/caster"
     );
 }
