@@ -57,7 +57,7 @@ fn run(options: &Options) -> Result<()> {
     }
     let mut run = Run::empty();
     for file in &options.from {
-        run.sections.extend(Run::read(file)?.sections);
+        run.absorb(Run::read(file)?);
     }
     if options.from.is_empty() {
         rig::for_each(options, |rig| measure(rig, options).map(|section| run.sections.push(section)))?;

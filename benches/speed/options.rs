@@ -23,7 +23,7 @@ A row runs if its name contains any FILTER, such as `f32 to bf16`, `transpose` o
 #[derive(Default)]
 pub struct Options {
     /// The arguments as given, less `--bench`.
-    pub args: Vec<String>,
+    args: Vec<String>,
     filters: Vec<String>,
     pub devices: Option<Vec<String>>,
     pub sizes: Option<Vec<usize>>,
@@ -75,6 +75,15 @@ impl Options {
             }
         }
         Ok(options)
+    }
+
+    /// The arguments, less some options and their values.
+    pub fn args_without(&self, options: &[&str]) -> Vec<String> {
+        let mut args = self.args.clone();
+        while let Some(at) = args.iter().position(|arg| options.contains(&arg.as_str())) {
+            args.drain(at..args.len().min(at + 2));
+        }
+        args
     }
 
     pub fn selects(&self, row: &str) -> bool {

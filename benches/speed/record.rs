@@ -20,7 +20,7 @@ pub struct Section {
     pub device: String,
     pub kind: Kind,
     pub hardware: String,
-    pub command: String,
+    pub commands: Vec<String>,
     /// The peers that ran, with their versions.
     pub peers: Vec<String>,
     /// What was left out, and caveats.
@@ -102,6 +102,20 @@ impl Run {
         read().map_err(|error| format!("{}: {error}", file.display()).into())
     }
 
+    /// Adds another run's devices, and the rows that this one lacks.
+    pub fn absorb(&mut self, other: Self) {
+        for mut new in other.sections {
+            let is_same = |old: &&mut Section| (&old.device, &old.hardware) == (&new.device, &new.hardware);
+            let Some(old) = self.sections.iter_mut().find(is_same) else {
+                self.sections.push(new);
+                continue;
+            };
+            new.rows.retain(|row| old.row(&row.name, row.elements).is_none());
+            old.rows.extend(new.rows);
+            old.commands.extend(new.commands);
+        }
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = &Row> {
         self.sections.iter().flat_map(|section| &section.rows)
     }
@@ -111,7 +125,7 @@ impl Section {
     pub fn new(rig: &dyn Rig, options: &Options) -> Self {
         let quoted =
             |arg: &String| if arg.contains([' ', '$', '*', '(']) { format!(" '{arg}'") } else { format!(" {arg}") };
-        let args: String = options.args.iter().map(quoted).collect();
+        let args: String = options.args_without(&["--out", "--page"]).iter().map(quoted).collect();
         let tuning = std::env::var("CASTIRON_TUNE").map_or(String::new(), |tuning| format!("CASTIRON_TUNE={tuning} "));
         let caveats = [
             (rig.is_simulated(), "this GPU is simulated: rows are checked, no speed is reported, and no peer runs"),
@@ -122,11 +136,15 @@ impl Section {
             device: rig.name(),
             kind: rig.kind(),
             hardware: rig.hardware(),
-            command: format!("{tuning}cargo bench{}{args}", if args.is_empty() { "" } else { " --" }),
+            commands: vec![format!("{tuning}cargo bench{}{args}", if args.is_empty() { "" } else { " --" })],
             peers: Vec::new(),
             notes: caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1.into()).collect(),
             rows: Vec::new(),
         }
+    }
+
+    pub fn row(&self, name: &str, elements: usize) -> Option<&Row> {
+        self.rows.iter().find(|row| row.name == name && row.elements == elements)
     }
 
     /// The device's name without its index.

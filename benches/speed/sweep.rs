@@ -9,10 +9,7 @@ pub fn run(sweep: &str, options: &Options) -> Result<()> {
     let (name, values) = sweep.split_once('=').ok_or("--sweep takes NAME=A,B,…")?;
     let values: Vec<usize> =
         values.split(',').map(str::parse).collect::<Result<_, _>>().map_err(|_| "--sweep takes whole numbers")?;
-    let mut args = options.args.clone();
-    while let Some(at) = args.iter().position(|arg| ["--sweep", "--page"].contains(&arg.as_str())) {
-        args.drain(at..at + 2);
-    }
+    let args = options.args_without(&["--sweep", "--page", "--out"]);
     let held = std::env::var("CASTIRON_TUNE").unwrap_or_default();
     let mut runs = Vec::new();
     for value in &values {
@@ -34,10 +31,7 @@ pub fn run(sweep: &str, options: &Options) -> Result<()> {
         println!("\n{:<40}{}", section.device, values.iter().map(|value| format!("{value:>11}")).collect::<String>());
         for row in &section.rows {
             let cell = |run: &Run| {
-                let same = run.sections[index]
-                    .rows
-                    .iter()
-                    .find(|other| (&other.name, other.elements) == (&row.name, row.elements));
+                let same = run.sections[index].row(&row.name, row.elements);
                 same.and_then(|row| row.ratio()).map_or(format!("{:>11}", "untimed"), |ratio| format!("{ratio:>11.3}"))
             };
             println!("{:<34}{:>6}{}", row.name, size_name(row.elements), runs.iter().map(cell).collect::<String>());

@@ -29,7 +29,7 @@ fn least_ratio(kind: Kind, row: &Row) -> Option<f64> {
 const MXFP8: &str = "quantize bf16 to mxfp8";
 
 fn is_level_with(rival: &Rival) -> bool {
-    rival.speedup.high >= 1.0 - NOISE
+    rival.speedup.median >= 1.0 - NOISE
 }
 
 /// The time per element, in units of the time that the plain copy beside it took per byte.
@@ -63,8 +63,7 @@ pub fn judge(row: &Row, section: &Section) -> Vec<Verdict> {
     if let (MXFP8, CPU_LARGE, Some(torchao)) = (row.name.as_str(), row.elements, peer("torchao")) {
         add("5× torchao", torchao.speedup.median >= 5.0);
     }
-    let yardstick =
-        section.rows.iter().find(|other| other.name == "cast f32 to bf16" && other.elements == row.elements);
+    let yardstick = section.row("cast f32 to bf16", row.elements);
     if let (true, Some(ours), Some(yardstick)) = (row.name.starts_with("cast "), cost(row), yardstick.and_then(cost))
         && row.elements == CPU_LARGE
         && least_ratio(section.kind, row).is_none()

@@ -50,34 +50,39 @@ pub fn measure(row: &mut Row, seconds: Option<f64>, mut run: impl FnMut(usize, u
     }
 }
 
-/// Seconds per call, for each contender and round. One that is far slower than castiron drops out early, as more
+/// How many calls make a sample, and the seconds that they took. Finding out also warms caches and clocks.
+fn calibrate(mut run: impl FnMut(usize) -> Result<f64>) -> Result<(usize, f64)> {
+    let mut calls = 1;
+    loop {
+        let mut seconds = run(calls)?;
+        // A pause, or something loaded on first use, may have made it long.
+        if (SAMPLE_SECONDS..0.1).contains(&seconds) {
+            seconds = seconds.min(run(calls)?);
+        }
+        if seconds >= SAMPLE_SECONDS {
+            return Ok((calls, seconds));
+        }
+        calls = (calls as f64 * (1.1 * SAMPLE_SECONDS / seconds).min(16.0)).ceil() as usize;
+    }
+}
+
+/// Seconds per call, for each contender and round. A peer that is far slower than castiron drops out early, as more
 /// samples of it would decide nothing.
 fn interleave(
     contenders: usize,
     seconds: f64,
     mut run: impl FnMut(usize, usize) -> Result<f64>,
 ) -> Result<Vec<Vec<f64>>> {
-    let mut calls = vec![1; contenders];
-    let mut samples = vec![Vec::new(); contenders];
-    let mut sample_seconds = vec![0.0; contenders];
-    for who in 0..contenders {
-        // Finding the number of calls also warms caches and clocks.
-        sample_seconds[who] = run(who, 1)?;
-        while sample_seconds[who] < SAMPLE_SECONDS {
-            let factor = (1.1 * SAMPLE_SECONDS / sample_seconds[who]).min(16.0);
-            calls[who] = (calls[who] as f64 * factor).ceil() as usize;
-            sample_seconds[who] = run(who, calls[who])?;
-        }
-    }
-    let rounds = ((seconds / sample_seconds[0]) as usize).clamp(LEAST_ROUNDS, MOST_ROUNDS);
-    let per_call = |who: usize| sample_seconds[who] / calls[who] as f64;
-    let turns = |who: usize| match per_call(who) > 2.5 * per_call(0) {
-        true => ((seconds / sample_seconds[who]) as usize).clamp(1, rounds),
-        false => rounds,
-    };
+    let trials: Vec<_> = (0..contenders).map(|who| calibrate(|calls| run(who, calls))).collect::<Result<_>>()?;
+    let per_call = |who: usize| trials[who].1 / trials[who].0 as f64;
+    let affordable = |who: usize| (seconds / trials[who].1) as usize;
+    let rounds = affordable(0).clamp(LEAST_ROUNDS, MOST_ROUNDS);
+    let turns = |who| if who >= 2 && per_call(who) > 2.5 * per_call(0) { affordable(who) } else { rounds };
+    let mut samples: Vec<_> =
+        (0..contenders).map(|who| Vec::from_iter((turns(who) == 0).then(|| per_call(who)))).collect();
     for round in 0..rounds {
         for who in (0..contenders).filter(|&who| round < turns(who)) {
-            samples[who].push(run(who, calls[who])? / calls[who] as f64);
+            samples[who].push(run(who, trials[who].0)? / trials[who].0 as f64);
         }
     }
     Ok(samples)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,6 +52,7 @@ class Contender:
 
 def main() -> None:
     device, threads, *names = sys.argv[1:]
+    logging.disable(logging.WARNING)
     contenders = {}
     for name in names:
         module, class_name, packages = LIBRARIES[name]

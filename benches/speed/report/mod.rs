@@ -5,7 +5,7 @@ mod svg;
 mod table;
 
 use crate::options::{Options, size_name};
-use crate::record::{Row, Run, Section};
+use crate::record::{Group, Row, Run, Section};
 use crate::{Result, targets};
 
 pub fn print_heading(section: &Section) {
@@ -103,7 +103,11 @@ fn missed(section: &Section) -> Vec<String> {
             .collect()
     };
     let overall = targets::judge_section(section).filter(|verdict| !verdict.is_met);
-    section.rows.iter().flat_map(of_row).chain(overall.map(|verdict| verdict.target)).collect()
+    // The heat map shows the many other pairs better than a list could.
+    let (pairs, rows): (Vec<_>, Vec<_>) = section.rows.iter().partition(|row| row.group == Group::OtherPair);
+    let slow: Vec<_> = pairs.iter().filter_map(|row| row.targets.iter().find(|verdict| !verdict.is_met)).collect();
+    let pairs = slow.first().map(|first| format!("{} of {} other casts: {}", slow.len(), pairs.len(), first.target));
+    rows.into_iter().flat_map(of_row).chain(pairs).chain(overall.map(|verdict| verdict.target)).collect()
 }
 
 /// Where peers' results depart from castiron's, once for each library and row name.

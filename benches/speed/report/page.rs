@@ -33,7 +33,7 @@ fn markdown(section: &Section, figures: &str) -> String {
             format!("\n{title}\n\n{}", items.iter().map(|item| format!("- {}\n", escaped(item))).collect::<String>())
         }
     };
-    let mut text = format!("{}. `{}`\n\n", section.hardware, section.command);
+    let mut text = format!("{}.\n\n```sh\n{}\n```\n\n", section.hardware, section.commands.join("\n"));
     if !section.peers.is_empty() {
         text += &format!("Peers: {}.\n\n", section.peers.join(", "));
     }

@@ -111,8 +111,7 @@ pub fn heat_map(section: &Section) -> Option<String> {
         let label = [x + 16.0, CORNER[1] - 6.0];
         canvas.text(label, &format!(r#"transform="rotate(-55 {} {})""#, label[0], label[1]), INK, from.name());
         for (column, to) in DType::ALL.iter().enumerate() {
-            let name = format!("cast {from} to {to}");
-            let row = section.rows.iter().find(|row| row.name == name && row.elements == len);
+            let row = section.row(&format!("cast {from} to {to}"), len);
             let Some((row, ratio)) = row.and_then(|row| Some((row, row.ratio()?))) else { continue };
             let [x, y] = corner(column, line);
             let misses = row.targets.iter().any(|verdict| !verdict.is_met);
