@@ -74,8 +74,13 @@ fn a_failed_write_leaves_every_old_file() {
     scratch.save("model/b.safetensors", &[vector("b", &weights(10_000))]);
     let mut command = scratch.converting("model model --to f16");
     let limit = libc::rlimit { rlim_cur: 4096, rlim_max: 4096 };
-    // SAFETY: `setrlimit` is one system call, which is safe after a fork.
-    unsafe { command.pre_exec(move || Ok(assert_eq!(libc::setrlimit(libc::RLIMIT_FSIZE, &limit), 0))) };
+    // SAFETY: the limit is readable.
+    let set_limit = move || match unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    };
+    // SAFETY: it is one system call, which is safe after a fork.
+    unsafe { command.pre_exec(set_limit) };
     scratch.fails(&mut command, 1, "cannot make room for model/b.safetensors");
 }
 
