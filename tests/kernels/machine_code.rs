@@ -217,7 +217,8 @@ fn check_costs(pairs: impl Iterator<Item = (DType, DType)>) {
 fn the_costliest_pairs_stay_within_the_instruction_budget() {
     if has_tools() {
         check_costs(
-            [(F16, F4E2M1), (F8E4M3Fnuz, I4), (F6E3M2, F8E8M0), (I4, U4), (F64, F8E5M2Fnuz), (U64, BF16)].into_iter(),
+            [(F16, F4E2M1), (F8E4M3Fnuz, I4), (F6E3M2, F8E8M0), (I4, F4E2M1), (F64, F8E5M2Fnuz), (U64, BF16)]
+                .into_iter(),
         );
     }
 }
