@@ -1,4 +1,4 @@
-//! The quantisers for plain tensors of the common floats. Rules and element types are chosen at run time.
+//! The quantisers for plain tensors of the common floats. Most choose the rule and element type at run time.
 
 use super::Module;
 use super::form::{Form, Source};
@@ -21,7 +21,12 @@ pub fn modules() -> [Module; 3] {
     [("f32", 32), ("f16", 16), ("bf16", 16)].map(|(value, widest_bits)| {
         let (name, functor) = (format!("quant_{value}"), format!("Cast<{value}, {value}>"));
         let source = Source { functor: &functor, value, widest_bits, is_plain: true };
-        let entry_points = Form::ALL.map(|form| form.entry_point(&format!("{name}_{form:?}"), source, None));
+        let entry_points = Form::ALL.map(|form| match form {
+            Form::AlignedGroups => ["f8e4m3", "f8e5m2"]
+                .map(|element| form.entry_point(&form.name_ahead(value, element), source, Some(["Fp8", element])))
+                .concat(),
+            _ => form.entry_point(&form.name_ahead(value, ""), source, None),
+        });
         Module { name, source: INCLUDES.to_owned() + &entry_points.concat() }
     })
 }

@@ -47,21 +47,23 @@ impl Form {
         }
     }
 
-    /// The source of a kernel that runs this loop. `recipe` is the numbers of the rule and the element type, unless
+    /// The kernel that is built ahead of time. One serves every element type, except where it would then spill.
+    #[cfg(feature = "nvcc")]
+    pub fn name_ahead(self, value: &str, element: &str) -> String {
+        format!("quant_{value}_{self:?}{}", if self == Self::AlignedGroups { element } else { "" })
+    }
+
+    /// The source of a kernel that runs this loop. `recipe` is the names of the rule and the element type, unless
     /// the parameters are to say.
-    pub fn entry_point(self, name: &str, source: Source<'_>, recipe: Option<[u32; 2]>) -> String {
+    pub fn entry_point(self, name: &str, source: Source<'_>, recipe: Option<[&str; 2]>) -> String {
         let Source { functor, value, widest_bits, is_plain } = source;
         let function = match self {
             Self::AlignedBlocks | Self::Blocks => "blocks",
             Self::AlignedGroups | Self::Groups => "groups",
             Self::Turned => "turned",
         };
-        let recipe = match (recipe, self) {
-            (Some([rule, element]), _) => format!("{rule}, {element}"),
-            // No other rule takes this form, and their code would cost registers.
-            (None, Self::AlignedGroups) => "int(Rule::Fp8), at_run_time".into(),
-            (None, _) => "at_run_time, at_run_time".into(),
-        };
+        let fixed = |[rule, element]: [&str; 2]| format!("int(Rule::{rule}), int(DType::{element})");
+        let recipe = recipe.map_or("at_run_time, at_run_time".into(), fixed);
         let (elements, unroll) = (self.elements(widest_bits), self.unroll(widest_bits));
         // Limits registers so that a multiprocessor has 64 KiB in flight. An expression might have to spill for that.
         let blocks = match self {

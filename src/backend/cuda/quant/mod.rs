@@ -93,7 +93,7 @@ fn compiled(context: &Context, kernel: &Kernel, recipe: Recipe, form: Form) -> R
         Geometry::check_room(track_count(kernel), loops::scalar_count(kernel))?;
         log::debug!("{kernel}: {form:?} loop for {recipe:?}");
         #[cfg(feature = "nvcc")]
-        if let Some(code) = built_ahead(context, kernel, form) {
+        if let Some(code) = built_ahead(context, kernel, recipe, form) {
             return Ok(code);
         }
         let source = Source {
@@ -102,7 +102,8 @@ fn compiled(context: &Context, kernel: &Kernel, recipe: Recipe, form: Form) -> R
             widest_bits: widest_bits(kernel),
             is_plain: plain_dtype(kernel).is_some(),
         };
-        let entry = form.entry_point("castiron_kernel", source, Some([recipe.rule as u32, recipe.element as u32]));
+        let entry =
+            form.entry_point("castiron_kernel", source, Some([&format!("{:?}", recipe.rule), recipe.element.name()]));
         Ok(Code::Source(loops::source_around(kernel, LOOPS, &entry)))
     })
 }
@@ -112,9 +113,9 @@ fn plain_dtype(kernel: &Kernel) -> Option<DType> {
     [DType::F32, DType::F16, DType::BF16].into_iter().find(|&dtype| *kernel == Kernel::copy(dtype))
 }
 
-/// `build/quant.rs` makes every form for plain tensors, each for all recipes.
+/// `build/quant.rs` makes every form for plain tensors.
 #[cfg(feature = "nvcc")]
-fn built_ahead(context: &Context, kernel: &Kernel, form: Form) -> Option<Code> {
+fn built_ahead(context: &Context, kernel: &Kernel, recipe: Recipe, form: Form) -> Option<Code> {
     use loops::ahead::{image, runs_on};
 
     let dtype = plain_dtype(kernel).filter(|_| runs_on(context))?;
@@ -123,5 +124,5 @@ fn built_ahead(context: &Context, kernel: &Kernel, form: Form) -> Option<Code> {
         DType::F16 => image!("quant_f16"),
         _ => image!("quant_bf16"),
     };
-    Some(Code::FatBinary { image, entry: format!("quant_{dtype}_{form:?}") })
+    Some(Code::FatBinary { image, entry: form.name_ahead(dtype.name(), recipe.element.name()) })
 }
