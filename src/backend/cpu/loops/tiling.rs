@@ -56,7 +56,10 @@ impl Tiling {
             }
         };
         let joins_rows = tiled_axis.is_some() || tile[2] < policy.join_rows_below;
-        let block = if joins_rows { fit(tile, block_len / tile[2], block_len) } else { [1, 1, tile[2].min(block_len)] };
+        // Sixteen rows of `f32` fill whole cache lines however short they are, and only whole lines are streamed.
+        let rows = block_len / tile[2];
+        let rows = if rows > 32 { rows / 16 * 16 } else { rows };
+        let block = if joins_rows { fit(tile, rows, block_len) } else { [1, 1, tile[2].min(block_len)] };
         let counts = [0, 1, 2].map(|axis| lengths[axis].div_ceil(tile[axis]));
         Self { outer, axes, lengths, counts, order, tile, block }
     }

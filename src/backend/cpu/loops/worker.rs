@@ -87,6 +87,8 @@ impl Lookahead {
             _ => return Self::default(),
         };
         let (run, run_bytes) = (window.address().addr(), (run_len * window.bits as usize).div_ceil(8));
+        // Hardware does follow runs of a page or more, and asking for one whole would stall.
+        let runs_left = if run_bytes < 4096 { runs_left } else { 0 };
         Self { run, pitch: pitch.wrapping_mul(window.bits as isize) / 8, run_bytes, runs_left, credit: 0 }
     }
 
