@@ -109,7 +109,9 @@ mod manual {
         expressions = "docs/expressions",
         quantisation = "docs/quantisation",
         cuda = "docs/cuda",
+        caster = "docs/caster",
+        cpu = "docs/cpu",
         backends = "docs/backends",
-        caster = "docs/caster"
+        quantisation = "docs/quantisation"
     );
 }
