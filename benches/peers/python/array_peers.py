@@ -81,8 +81,8 @@ class CuPy(NumPy):
 
     def dtype(self, name: str) -> np.dtype[Any]:
         if name == "bf16" and int(self.version.split(".")[0]) >= 14:
-            return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
-        if name == "bf16" or name.startswith(("f8", "f6e")):
+            importlib.import_module("ml_dtypes")  # It teaches NumPy the name.
+        elif name == "bf16" or name.startswith(("f8", "f6e")):
             raise CannotError
         return super().dtype(name)
 

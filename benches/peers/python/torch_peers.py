@@ -131,5 +131,5 @@ class TorchAO(Eager):
         def to_mx(x: torch.Tensor) -> Any:
             return self.to_mx(x, element, 32)
 
-        quantize = compiled(to_mx) if self.device.type == "cuda" else lambda _, x: to_mx(x)
+        quantize: Callable[..., Any] = compiled(to_mx) if self.device.type == "cuda" else lambda _, x: to_mx(x)
         return {work.op: lambda out, x: quantize(out, x)[1]}
