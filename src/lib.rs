@@ -111,7 +111,6 @@ mod manual {
         cuda = "docs/cuda",
         caster = "docs/caster",
         cpu = "docs/cpu",
-        backends = "docs/backends",
-        quantisation = "docs/quantisation"
+        backends = "docs/backends"
     );
 }
