@@ -23,7 +23,8 @@ from onnx.reference import ReferenceEvaluator
 Array = npt.NDArray[Any]
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16]
-INTEGERS = [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4]
+# With the least value, and one past the greatest.
+INTEGERS = {np.int8: (-128, 128), np.uint8: (0, 256), ml_dtypes.int4: (-8, 8), ml_dtypes.uint4: (0, 16)}
 SHAPE = (3, 10, 13)
 OPSET = 23
 # An axis, or None for one scale, and a block size. Some blocks leave a short last one.
@@ -46,12 +47,12 @@ def case(rng: np.random.Generator, real: Any, integer: Any, axis: int | None, bl
     scale_shape = [] if axis is None else [SHAPE[axis]]
     if block_size:
         scale_shape = [-(-length // block_size) if index == axis else length for index, length in enumerate(SHAPE)]
-    limits = ml_dtypes.iinfo(integer)
+    low, high = INTEGERS[integer]
     # Powers of two and halves make ties, and the spread reaches past both limits.
     scales = np.where(rng.random(scale_shape) < 0.5, 0.25, rng.uniform(0.05, 1, scale_shape)).astype(real)
-    x = rng.normal(0, (limits.max - limits.min) / 4, SHAPE)
+    x = rng.normal(0, (high - low) / 4, SHAPE)
     x = np.where(rng.random(SHAPE) < 0.5, np.round(x * 8) / 8, x).astype(real)
-    points = [np.asarray(rng.integers(limits.min, limits.max + 1, scale_shape)).astype(integer)][: rng.integers(2)]
+    points = [np.asarray(rng.integers(low, high, scale_shape)).astype(integer)][: rng.integers(2)]
 
     how = {"axis": axis or 0, "block_size": block_size}
     element = helper.np_dtype_to_tensor_dtype(np.dtype(integer))
