@@ -81,7 +81,7 @@ def main() -> int:
         path = Path(folder, "cases.json")
         path.write_text(json.dumps(sample))
         result = subprocess.run(
-            ["cargo", "test", "--test", "quant", "--", "affine::agrees_with_onnx", "--ignored", "--nocapture"],
+            ["cargo", "test", "--workspace", "--test=quant", "--", "agrees_with_onnx", "--ignored", "--nocapture"],
             cwd=Path(__file__).resolve().parent.parent,
             env={**os.environ, "CASTIRON_ONNX_CASES": str(path)},
             stdout=subprocess.PIPE,

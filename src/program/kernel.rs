@@ -3,7 +3,7 @@
 use super::op::Primitive;
 use crate::dtype::DType;
 use crate::error::List;
-use crate::scalar::{Conversion, Rounding};
+use crate::scalar::Conversion;
 use smallvec::{SmallVec, smallvec};
 use std::{fmt, sync::Arc};
 
@@ -56,9 +56,10 @@ impl Kernel {
     }
 
     /// A simplified conversion. If it is stochastic, it takes the seed and the offset as scalars, and one position.
+    #[cfg(any(feature = "cuda", test))]
     pub fn cast(from: DType, to: DType, conversion: Conversion) -> Self {
         let mut kernel = Self::copy(from);
-        if conversion.rounding == Rounding::Stochastic {
+        if conversion.rounding == crate::scalar::Rounding::Stochastic {
             let args =
                 [Step::Scalar(0), Step::Scalar(1), Step::Position(0)].map(|step| kernel.push(DType::U64, step, &[]));
             let noise = kernel.push(DType::U16, Step::Noise, &args);
@@ -70,6 +71,7 @@ impl Kernel {
     }
 
     /// Takes the two bounds as scalars.
+    #[cfg(any(feature = "cuda", test))]
     pub fn clip(dtype: DType) -> Self {
         let mut kernel = Self::copy(dtype);
         let [min, max] = [0, 1].map(|index| kernel.push(dtype, Step::Scalar(index), &[]));

@@ -1,4 +1,4 @@
-//! Every tuning constant of the CPU back end. The figures were measured on AMD Zen 3.
+//! Every tuning constant of the CPU back end. They were chosen on AMD Zen 3.
 
 /// The most elements that a block can have. Without `std` the stack may be a few kilobytes in all.
 pub(crate) const MAX_BLOCK_LEN: usize = if cfg!(feature = "std") { 1024 } else { 64 };
@@ -15,7 +15,6 @@ pub(crate) struct Policy {
     pub parallel_from_bytes: usize,
     pub tile_read_bytes: usize,
     pub tile_write_bytes: usize,
-
     pub join_rows_below: usize,
     pub cached_from_bytes: usize,
     pub cache_bytes: usize,
