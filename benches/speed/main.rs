@@ -52,6 +52,10 @@ fn run(options: &Options) -> Result<()> {
     if let Some(device) = &options.first_call {
         return first_call::serve(device);
     }
+    #[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+    if !options.only_checks {
+        restart_with_streaming_memcpy()?;
+    }
     if let Some(sweep) = &options.sweep {
         return sweep::run(sweep, options);
     }
@@ -68,6 +72,21 @@ fn run(options: &Options) -> Result<()> {
         0 => Ok(()),
         failed => Err(format!("{failed} rows FAILED").into()),
     }
+}
+
+/// glibc's `memcpy` bypasses the cache only above a size that can be hundreds of megabytes, and below that runs at about
+/// half the speed, which would flatter castiron. The size can be set only as a process starts.
+#[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+fn restart_with_streaming_memcpy() -> Result<()> {
+    use std::{env, os::unix::process::CommandExt, process::Command};
+    const SETTING: &str = "glibc.cpu.x86_non_temporal_threshold";
+    let settings = env::var("GLIBC_TUNABLES").unwrap_or_default();
+    if settings.contains(SETTING) {
+        return Ok(());
+    }
+    let settings = format!("{SETTING}={}:{settings}", 16 << 20);
+    let mut command = Command::new(env::current_exe()?);
+    Err(command.args(env::args_os().skip(1)).env("GLIBC_TUNABLES", settings.trim_end_matches(':')).exec().into())
 }
 
 fn measure(rig: &mut dyn Rig, options: &Options) -> Result<Section> {
