@@ -1,6 +1,6 @@
 //! Naming and opening devices.
 
-use crate::backend::{self, Backend, cpu::Cpu};
+use crate::backend::{Backend, cpu::Cpu};
 use crate::error::{Error, Excerpt, Result};
 use std::sync::{Arc, LazyLock};
 use std::{any::Any, fmt, str::FromStr};
@@ -43,11 +43,11 @@ impl Device {
     fn open(kind: &str, index: usize) -> Result<Self> {
         match kind {
             #[cfg(feature = "cuda")]
-            "cuda" => backend::cuda::open(index).map(Self::new),
+            "cuda" => crate::backend::cuda::open(index).map(Self::new),
             #[cfg(feature = "wgpu")]
-            "wgpu" => backend::wgpu::open(index).map(Self::new),
+            "wgpu" => crate::backend::wgpu::open(index).map(Self::new),
             #[cfg(feature = "opencl")]
-            "opencl" => backend::opencl::open(index).map(Self::new),
+            "opencl" => crate::backend::opencl::open(index).map(Self::new),
             _ => Err(Error::Unavailable {
                 what: format!("{kind}:{index}"),
                 reason: "this build leaves that back end out".into(),
@@ -69,7 +69,7 @@ impl Device {
     /// Whether this is a CUDA GPU.
     pub fn is_cuda(&self) -> bool {
         #[cfg(feature = "cuda")]
-        return self.backend_as::<backend::cuda::Cuda>().is_some();
+        return self.backend_as::<crate::backend::cuda::Cuda>().is_some();
         #[cfg(not(feature = "cuda"))]
         false
     }

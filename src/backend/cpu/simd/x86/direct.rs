@@ -4,7 +4,7 @@
 //! these pairs a third to a half of the speed of memory.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, and a whole group")]
 
-use super::formats::{Brain, Byte, Decode, Double, Encode, Half, Kernel, Narrowed, Single, Verbatim, each};
+use super::formats::{Brain, Byte, Decode, Double, Encode, Floats, Half, Kernel, Narrowed, Single, Verbatim, each};
 use crate::backend::cpu::cast::Stage;
 use crate::backend::cpu::simd::{Block, GROUP, LINE, Streaming, in_groups};
 use crate::dtype::DType;
@@ -29,11 +29,7 @@ pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<
         [Stage::LongToOddF64(long), Stage::F64ToOddF32, ref rest @ ..] => {
             then_encode(Narrowed::<_, true>(long), rest, block, streaming)
         }
-        [Stage::LongToF32(long)] => run(
-            &Chain { decode: Narrowed::<_, false>(long), scale: None, bounds: None, encode: Single },
-            block,
-            streaming,
-        ),
+        [Stage::LongToF32(long)] => run(&Chain(Narrowed::<_, false>(long), Single), block, streaming),
         _ => then_encode(Single, stages, block, streaming),
     }
 }
@@ -47,14 +43,22 @@ unsafe fn then_encode(decode: impl Decode, mut stages: &[Stage], block: &Block, 
     if let [Stage::Clip { dtype: DType::F32, bounds: bits }, ref rest @ ..] = *stages {
         (bounds, stages) = (Some(bits.map(|bound| f32::from_bits(bound as u32))), rest);
     }
+    // A plain cast gets a loop of its own: branching around the adjustments takes as long as its work.
+    if scale.is_none() && bounds.is_none() {
+        encode(decode, stages, block, streaming)
+    } else {
+        encode(Adjusted { decode, scale, bounds }, stages, block, streaming)
+    }
+}
+
+#[inline(always)]
+unsafe fn encode(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
-        [] => run(&Chain { decode, scale, bounds, encode: Single }, block, streaming),
-        [Stage::F32ToF16] => run(&Chain { decode, scale, bounds, encode: Half }, block, streaming),
-        [Stage::F32ToBf16] => run(&Chain { decode, scale, bounds, encode: Brain }, block, streaming),
-        [Stage::F32ToMinifloat(encode)] => run(&Chain { decode, scale, bounds, encode }, block, streaming),
-        [Stage::F32ToNarrowInt { size: 1, truncator: encode }] => {
-            run(&Chain { decode, scale, bounds, encode }, block, streaming)
-        }
+        [] => run(&Chain(decode, Single), block, streaming),
+        [Stage::F32ToF16] => run(&Chain(decode, Half), block, streaming),
+        [Stage::F32ToBf16] => run(&Chain(decode, Brain), block, streaming),
+        [Stage::F32ToMinifloat(encoder)] => run(&Chain(decode, encoder), block, streaming),
+        [Stage::F32ToNarrowInt { size: 1, truncator }] => run(&Chain(decode, truncator), block, streaming),
         _ => false,
     }
 }
@@ -69,44 +73,67 @@ unsafe fn run<K: Kernel>(kernel: &K, block: &Block, streaming: Option<Streaming>
 
 #[target_feature(enable = "avx2,f16c")]
 #[inline(never)]
-unsafe fn groups<K: Kernel>(kernel: &K, from: *const u8, to: *mut __m256i, count: usize, streaming: Option<Streaming>) {
+unsafe fn groups<K: Kernel>(
+    &kernel: &K,
+    from: *const u8,
+    to: *mut __m256i,
+    count: usize,
+    streaming: Option<Streaming>,
+) {
     let [from_size, to_size] = K::SIZES;
+    let mut vectors = [_mm256_setzero_si256(); 4];
+    let Some(streaming) = streaming else {
+        for group in 0..count {
+            kernel.apply(from.add(group * GROUP * from_size).cast(), &mut vectors);
+            for (index, &vector) in vectors[..to_size].iter().enumerate() {
+                _mm256_storeu_si256(to.add(group * to_size + index), vector);
+            }
+        }
+        return;
+    };
     // A turn at one front moves four lines on the wider side, and at least a whole one on the other.
-    let turn = if streaming.is_some() { (8 / from_size.max(to_size)).max(2) } else { count.max(1) };
-    for first in streaming.unwrap_or(Streaming { prefetch_bytes: 0, fronts: 1 }).order(count.div_ceil(turn)) {
+    let turn = (8 / from_size.max(to_size)).max(2);
+    for first in streaming.order(count.div_ceil(turn)) {
         for group in first * turn..count.min((first + 1) * turn) {
-            let (from, to) = (from.add(group * GROUP * from_size), to.add(group * to_size));
-            let mut vectors = [_mm256_setzero_si256(); 4];
+            let from = from.add(group * GROUP * from_size);
             kernel.apply(from.cast(), &mut vectors);
-            if let Some(Streaming { prefetch_bytes, .. }) = streaming {
-                for line in 0..(GROUP * from_size).div_ceil(LINE) {
-                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(prefetch_bytes).wrapping_add(line * LINE).cast());
-                }
-                for (index, &vector) in vectors[..to_size].iter().enumerate() {
-                    _mm256_stream_si256(to.add(index), vector);
-                }
-            } else {
-                for (index, &vector) in vectors[..to_size].iter().enumerate() {
-                    _mm256_storeu_si256(to.add(index), vector);
-                }
+            for line in 0..(GROUP * from_size).div_ceil(LINE) {
+                _mm_prefetch::<_MM_HINT_T0>(
+                    from.wrapping_add(streaming.prefetch_bytes).wrapping_add(line * LINE).cast(),
+                );
+            }
+            for (index, &vector) in vectors[..to_size].iter().enumerate() {
+                _mm256_stream_si256(to.add(group * to_size + index), vector);
             }
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Chain<D, E> {
-    decode: D,
-    scale: Option<f32>,
-    bounds: Option<[f32; 2]>,
-    encode: E,
-}
+struct Chain<D, E>(D, E);
 
 impl<D: Decode, E: Encode> Kernel for Chain<D, E> {
     const SIZES: [usize; 2] = [D::SIZE, E::SIZE];
 
     #[inline(always)]
     unsafe fn apply(&self, from: *const __m256i, to: &mut [__m256i; 4]) {
+        self.1.encode(self.0.decode(from), to);
+    }
+}
+
+/// Decodes, scales and clips.
+#[derive(Clone, Copy)]
+struct Adjusted<D> {
+    decode: D,
+    scale: Option<f32>,
+    bounds: Option<[f32; 2]>,
+}
+
+impl<D: Decode> Decode for Adjusted<D> {
+    const SIZE: usize = D::SIZE;
+
+    #[inline(always)]
+    unsafe fn decode(&self, from: *const __m256i) -> Floats {
         let mut x = self.decode.decode(from);
         if let Some(factor) = self.scale {
             x = each!(i in [0, 1, 2, 3] => _mm256_mul_ps(x[i], _mm256_set1_ps(factor)));
@@ -115,6 +142,6 @@ impl<D: Decode, E: Encode> Kernel for Chain<D, E> {
             // These give their second operand unless the first is strictly beyond it, as a clip does.
             x = each!(i in [0, 1, 2, 3] => _mm256_min_ps(_mm256_set1_ps(max), _mm256_max_ps(_mm256_set1_ps(min), x[i])));
         }
-        self.encode.encode(x, to);
+        x
     }
 }
