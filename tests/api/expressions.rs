@@ -101,6 +101,20 @@ macro_rules! check_floats {
 fn float_arithmetic_is_ieee_and_never_contracted() {
     for device in devices().iter().filter(|device| has_exact_arithmetic(device)) {
         check_floats!(device, f32, f64);
+        // An odd count, with ties, a subnormal, overflow and NaN. The last rows share a widening and its source.
+        let brains = [0.0, -0.0, 1.0, 0.00390625, 1.0078125, 1e-39, -3.3, 3e38, f32::NAN].map(bf16::from_f32);
+        check::<bf16, bf16>(
+            device,
+            &brains,
+            &[
+                (|a, b| &a * &b + a, |a, b| a * b + a),
+                (|a, b| a - b, |a, b| a - b),
+                (|a, b| a / b + bf16::ONE, |a, b| a / b + bf16::ONE),
+                (|a, _| &a * &a, |a, _| a * a),
+                (|a, b| -(a + b), |a, b| -(a + b)),
+                (|a, b| (a.cast::<f32>() + b.cast::<f32>()).abs().cast(), |a, b| cast((a.to_f32() + b.to_f32()).abs())),
+            ],
+        );
         let halves = [0.0, 1e-7, 0.1, -3.3, 1000.0, 65504.0].map(f16::from_f32);
         check::<f16, f16>(device, &halves, &[(|a, b| &a * b + a, |a, b| a * b + a), (|a, b| a / b, |a, b| a / b)]);
     }

@@ -12,6 +12,8 @@ mod stage;
 pub(crate) use clip::NarrowClip;
 #[cfg(feature = "std")]
 pub(crate) use clip::clip;
+#[cfg(feature = "std")]
+pub(crate) use float::f32_to_bf16;
 pub(crate) use float::{Decoder, Encoder};
 
 use super::policy::MAX_BLOCK_LEN;

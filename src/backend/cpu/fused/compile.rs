@@ -1,7 +1,7 @@
 //! From a kernel to instructions on blocks.
 
 use super::gelu::Gelu;
-use super::{Action, Instruction, Schedule, Slot};
+use super::{Action, Instruction, Schedule, Slot, brain};
 use crate::backend::cpu::cast::{Register, Route};
 use crate::backend::cpu::loops::{read_word, splat};
 use crate::backend::cpu::simd::{Block, Simd};
@@ -30,6 +30,8 @@ impl Schedule {
         kernel.nodes.iter().flat_map(|node| &node.args).chain(&kernel.outputs).for_each(|&id| uses[id as usize] += 1);
         let gelus: SmallVec<[_; 2]> =
             (0..kernel.nodes.len() as NodeId).filter_map(|id| Some((id, Gelu::find(kernel, &uses, id)?))).collect();
+        let in_bf16: SmallVec<[_; 16]> =
+            (0..kernel.nodes.len() as NodeId).map(|id| brain::absorb(kernel, &mut uses, id)).collect();
         for (id, (node, uses)) in (0..).zip(kernel.nodes.iter().zip(uses)) {
             let first_new = schedule.next_slot();
             let args: SmallVec<[Value; 3]> = node.args.iter().map(|&id| values[id as usize]).collect();
@@ -38,7 +40,9 @@ impl Schedule {
             let value = match (gelu, &node.step) {
                 (Some(&(_, (gelu, x, _))), _) => schedule.emit(Action::Gelu(gelu), node.dtype, &[values[x as usize]]),
                 // Nothing reads this value.
-                _ if gelus.iter().any(|(_, (.., between))| between.contains(&id)) => Value::Uniform(0, node.dtype),
+                _ if uses == 0 || gelus.iter().any(|(_, (.., between))| between.contains(&id)) => {
+                    Value::Uniform(0, node.dtype)
+                }
                 (_, &Step::Input(input)) => {
                     let raw = uniform(input).map_or(Value::Varying(input), |bits| Value::Uniform(bits, node.dtype));
                     schedule.route(Route::copy(node.dtype), node.dtype, &[raw])
@@ -47,9 +51,12 @@ impl Schedule {
                 (_, &Step::Constant(bits)) => Value::Uniform(bits, node.dtype),
                 (_, &Step::Position(track)) => Value::Varying(inputs + track),
                 (_, &Step::Noise) => schedule.emit(Action::Noise, node.dtype, &args),
-                (_, &Step::Cast(conversion)) => {
-                    schedule.route(Route::cast(dtype_of(0), node.dtype, conversion), node.dtype, &args)
-                }
+                (_, &Step::Cast(conversion)) => match in_bf16[id as usize] {
+                    Some((op, operands)) => {
+                        schedule.emit(Action::Bf16(op), node.dtype, &operands.map(|id| values[id as usize]))
+                    }
+                    None => schedule.route(Route::cast(dtype_of(0), node.dtype, conversion), node.dtype, &args),
+                },
                 (_, &Step::Reinterpret) => args[0],
                 (_, &Step::Op(Primitive::Clip)) => schedule.clip(node.dtype, &args),
                 (_, &Step::Op(Primitive::Mul)) if node.dtype == DType::F32 => schedule.multiply_f32(&args),

@@ -1,5 +1,6 @@
 //! Runs any kernel on one cache-sized block, an instruction at a time.
 
+mod brain;
 mod compile;
 mod gelu;
 mod math;
@@ -69,6 +70,7 @@ enum Action {
     Splat(u64, usize),
     Route(Route),
     Op(Primitive, DType),
+    Bf16(Primitive),
     Gelu(gelu::Gelu),
     Noise,
 }
@@ -83,6 +85,7 @@ impl Action {
                 Self::Splat(..) => {}
                 Self::Route(ref route) => route.run(block, spare),
                 Self::Op(op, dtype) => ops::run(op, dtype, &block),
+                Self::Bf16(op) => brain::run(op, &block),
                 Self::Gelu(gelu) => gelu.run(&block, &mut spare[0]),
                 Self::Noise => {
                     let [seed, offset, positions] = block.args.map(<*const u8>::cast::<u64>);
