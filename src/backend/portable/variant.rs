@@ -92,7 +92,7 @@ fn run(plan: &Plan, policy: &Policy) -> usize {
 
 /// Each operand's `Track::bits`.
 pub(super) fn operand_bits(kernel: &Kernel) -> impl Iterator<Item = u32> {
-    kernel.input_dtypes().chain(kernel.output_dtypes()).map(|dtype| dtype.bits().next_power_of_two())
+    kernel.input_dtypes().chain(kernel.output_dtypes()).map(|dtype| dtype.packed_bits())
 }
 
 /// Whether a kernel only moves bits, so that it can do so a word at a time.

@@ -103,9 +103,8 @@ fn halves(plan: &Plan) -> [Plan; 2] {
 /// The kernel's flat loop over contiguous operands, as a file that compiles on its own.
 pub(crate) fn program_source(kernel: &Kernel, arch: u32) -> Result<String> {
     let operand = |bits, is_input| Operand { bits, is_input, access: Access::Contiguous };
-    let stored_bits = |dtype: crate::DType| dtype.bits().next_power_of_two();
-    let operands = (kernel.input_dtypes().map(|dtype| operand(stored_bits(dtype), true)))
-        .chain(kernel.output_dtypes().map(|dtype| operand(stored_bits(dtype), false)))
+    let operands = (kernel.input_dtypes().map(|dtype| operand(dtype.packed_bits(), true)))
+        .chain(kernel.output_dtypes().map(|dtype| operand(dtype.packed_bits(), false)))
         .chain((0..source::position_count(kernel)).map(|_| operand(0, false)));
     let variant = POLICY.variant(Form::Flat, 1, kernel.nodes.len(), operands);
     let scalars = source::scalar_count(kernel);
