@@ -157,7 +157,9 @@ unsafe fn cast<S: Element, D: Element>(src: *const S, dst: *mut D, len: usize, m
         let conversion = Conversion::new(source, target, mode);
         let noise = mode.seed.filter(|_| conversion.rounding == Rounding::Stochastic).map(|seed| [seed, mode.offset]);
         // SAFETY: passed on from the caller.
-        unsafe { Pass { route: &Route::cast(source, target, conversion), noise, from, to }.run(&Engine::get(), len) }
+        unsafe {
+            Pass { noise, ..Pass::new(&Route::cast(source, target, conversion), from, to) }.run(&Engine::get(), len)
+        }
     }
     // SAFETY: passed on from the caller.
     unsafe { untyped([S::DTYPE, D::DTYPE], src.cast(), dst.cast(), len, mode) }
@@ -167,5 +169,5 @@ unsafe fn cast<S: Element, D: Element>(src: *const S, dst: *mut D, len: usize, m
 /// As for [`Pass::run`].
 unsafe fn clip(dtype: DType, from: *const u8, to: *mut u8, len: usize, bounds: [u64; 2]) {
     // SAFETY: passed on from the caller.
-    unsafe { Pass { route: &Route::clip(dtype, bounds), noise: None, from, to }.run(&Engine::get(), len) }
+    unsafe { Pass::new(&Route::clip(dtype, bounds), from, to).run(&Engine::get(), len) }
 }

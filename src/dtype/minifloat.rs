@@ -1,15 +1,8 @@
 //! The floats of eight bits or fewer. They store and compare; to calculate, cast to a wider type.
 
-use super::{DType, Element, FloatFormat, Format};
+use super::{Element, FloatFormat};
 use crate::{Error, Mode, Number, cast};
 use core::{cmp::Ordering, num::FpCategory, ops::Neg, str::FromStr};
-
-const fn format(dtype: DType) -> FloatFormat {
-    match dtype.format() {
-        Format::Float(format) => format,
-        _ => panic!("only signed floats ask for this, and at compile time"),
-    }
-}
 
 macro_rules! minifloat {
     ($(#[$doc:meta])* $name:ident: $($part:ident),*) => {
@@ -70,7 +63,7 @@ macro_rules! minifloat {
     };
     (@signed $name:ident) => {
         impl $name {
-            const FORMAT: FloatFormat = format(Self::DTYPE);
+            const FORMAT: FloatFormat = Self::DTYPE.float_format();
             const SIGN: u8 = Self::FORMAT.sign_bit() as u8;
 
             /// Positive zero.

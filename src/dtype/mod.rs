@@ -135,6 +135,15 @@ impl DType {
         matches!(self.format(), Format::Int(_))
     }
 
+    /// Only for the signed floats.
+    #[inline]
+    pub(crate) const fn float_format(self) -> FloatFormat {
+        match self.format() {
+            Format::Float(format) => format,
+            _ => panic!("only signed floats have such a format"),
+        }
+    }
+
     /// The size of the Rust type.
     #[inline]
     pub(crate) const fn size(self) -> usize {

@@ -1,11 +1,12 @@
 //! One route over contiguous memory, without allocating.
 
 use super::cast::{Register, Route};
+use super::policy::MAX_BLOCK_LEN;
 use super::simd::{Block, LINE, Native, Simd, Streaming};
-use super::{Engine, noise};
-use core::{convert::Infallible, ops::Range};
+use super::{Engine, noise, packing};
+use core::{convert::Infallible, mem::MaybeUninit, ops::Range};
 
-/// A cast or a clip of contiguous elements, a byte or more each.
+/// A cast or a clip of contiguous elements.
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
     pub route: &'a Route,
@@ -13,90 +14,121 @@ pub(crate) struct Pass<'a> {
     pub noise: Option<[u64; 2]>,
     pub from: *const u8,
     pub to: *mut u8,
+    /// Whether the source, and the result, lie two elements to a byte.
+    pub packed: [bool; 2],
 }
 
 // SAFETY: it only holds addresses. The threads of `run` use disjoint ranges of them.
 unsafe impl Sync for Pass<'_> {}
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    /// Without noise, and with a byte or more for each element.
+    pub fn new(route: &'a Route, from: *const u8, to: *mut u8) -> Self {
+        Self { route, noise: None, from, to, packed: [false; 2] }
+    }
+
+    /// The bytes that `len` elements take in the source and in the result.
+    #[inline(always)]
+    fn bytes(&self, len: usize) -> [usize; 2] {
+        [0, 1].map(|side| (len * self.route.sizes[side]) >> u32::from(self.packed[side]))
+    }
+
     /// # Safety
-    /// Both pointers must be aligned and hold `len` elements of the route's types. They must not overlap, unless they
-    /// are equal and the result is no wider than the source.
+    /// Both pointers must be aligned and hold `len` elements of the route's types, an even number if either is packed.
+    /// They must not overlap, unless they are equal and the result is no wider than the source.
     pub unsafe fn run(&self, engine: &Engine, len: usize) {
-        let [from_size, to_size] = self.route.sizes;
-        let in_place = self.from == self.to;
-        if in_place && self.route.is_copy() {
+        /// Whole lines on both sides.
+        const GRAIN: usize = 2 * LINE;
+        let (in_place, [read, written]) = (self.from == self.to, self.bytes(GRAIN));
+        let narrows_in_place = in_place && written < read;
+        if in_place && !narrows_in_place && self.route.is_copy() {
             return;
         }
         // Narrowing in place overwrites earlier elements' sources, so it goes in rounds. Each is as long as all before
-        // it, and so writes only over what they have read.
-        let mut round = 0..if in_place && to_size < from_size { len.min(engine.policy.block_len) } else { len };
+        // it, and so writes only over what they have read. The first is one grain, which a thread does in order.
+        let mut round = 0..if narrows_in_place { len.min(GRAIN) } else { len };
         while !round.is_empty() {
             let overlaps = in_place && round.start == 0;
-            // The first such round is one block, which a single thread must read whole before it writes.
-            let bytes = if overlaps && to_size < from_size { 0 } else { round.len() * (from_size + to_size) };
-            let grain = if bytes == 0 { round.len() } else { LINE };
-            let Ok(()) = engine.share::<Infallible>(round.len().div_ceil(grain), bytes, &|grains| {
-                let range = round.start + grains.start * grain..round.end.min(round.start + grains.end * grain);
+            let bytes = if overlaps && narrows_in_place { 0 } else { self.bytes(round.len()).iter().sum() };
+            let Ok(()) = engine.share::<Infallible>(round.len().div_ceil(GRAIN), bytes, &|grains| {
+                let range = round.start + grains.start * GRAIN..round.end.min(round.start + grains.end * GRAIN);
                 // SAFETY: no other thread's range writes what this one reads or writes.
-                unsafe { self.run_range(engine, range, overlaps, engine.streams(bytes)) };
+                unsafe { self.run_range(engine, range, overlaps, bytes > 0 && engine.streams(bytes)) };
                 Ok(())
             });
             round = round.end..len.min(round.end.saturating_mul(2));
         }
     }
 
+    #[inline(always)]
+    fn addresses(&self, index: usize) -> (*const u8, *mut u8) {
+        let [read, written] = self.bytes(index);
+        (self.from.wrapping_add(read), self.to.wrapping_add(written))
+    }
+
+    #[inline(always)]
     unsafe fn run_range(&self, engine: &Engine, range: Range<usize>, overlaps: bool, is_large: bool) {
-        let (&Engine { simd, policy }, [from_size, to_size]) = (engine, self.route.sizes);
-        let addresses =
-            |start: usize| (self.from.wrapping_add(start * from_size), self.to.wrapping_add(start * to_size));
-        let streaming =
-            Streaming { prefetch_bytes: policy.prefetch_bytes, fronts: if is_large { policy.fronts } else { 1 } };
-        // In place, the lines are in the cache already.
-        let streams = is_large && !overlaps;
-        let (from, to) = addresses(range.start);
-        let whole = Block::unary(simd, from, to, range.len());
-        // SAFETY: the caller vouches for the range, and source and result are apart.
-        if !overlaps && unsafe { self.route.run_natively(&whole, streams.then_some(streaming)) } {
-            return;
+        let (from, to) = self.addresses(range.start);
+        let whole = Block::unary(engine.simd, from, to, range.len());
+        let streaming = is_large.then(|| Streaming::new(&engine.policy));
+        // SAFETY: the caller vouches for the range, and a native loop gets a source and a result that are apart.
+        unsafe {
+            if overlaps || self.packed != [false; 2] || !self.route.run_natively(&whole, streaming) {
+                self.run_blocks(engine, range, overlaps, streaming);
+            }
         }
+    }
+
+    /// Apart from `run_range`, so that a native loop does not pay for these registers' stack.
+    #[inline(never)]
+    unsafe fn run_blocks(&self, engine: &Engine, range: Range<usize>, overlaps: bool, streaming: Option<Streaming>) {
+        let (simd, policy, [unpacks, packs]) = (engine.simd, &engine.policy, self.packed);
+        // In place, the lines are in the cache already.
+        let (streams, [read_bits, written_bits]) = (streaming.is_some() && !overlaps, self.bytes(8));
+        let needs_registers = overlaps || unpacks || packs || self.noise.is_some() || self.route.has_intermediates();
+        let block_len = match streaming {
+            Some(_) => policy.stream_block_len(read_bits, written_bits),
+            None if needs_registers => policy.block_len,
+            None => range.len(),
+        };
+        let block_len = block_len.next_multiple_of(2);
+        // The first block is shorter by this much, so that the next ones write whole lines.
+        let missing = if streams { self.addresses(range.start).1.addr() % LINE * 8 / written_bits } else { 0 };
+        let missing = if missing < block_len && !(unpacks && missing % 2 == 1) { missing } else { 0 };
 
         let (mut spare, mut result, mut noise) = ([Register::new(), Register::new()], Register::new(), Register::new());
-        let block_len = match is_large {
-            true => policy.stream_block_len,
-            false if overlaps || self.noise.is_some() || self.route.has_intermediates() => policy.block_len,
-            false => range.len(),
-        };
-        let missing = if streams { block_len - to_line_end(to, to_size, block_len) } else { 0 };
-        for index in streaming.order((missing + range.len()).div_ceil(block_len)) {
+        let mut packed_or_not = [[MaybeUninit::<u8>::uninit(); MAX_BLOCK_LEN]; 2];
+        let [unpacked, repacked] = packed_or_not.each_mut().map(|bytes| bytes.as_mut_ptr().cast::<u8>());
+        for index in streaming.unwrap_or(Streaming::IN_ORDER).order((missing + range.len()).div_ceil(block_len)) {
             let start = range.start + (index * block_len).saturating_sub(missing);
             let len = range.end.min(range.start + (index + 1) * block_len - missing) - start;
-            let (from, to) = addresses(start);
-            if is_large {
-                prefetch(simd, from.wrapping_add(streaming.prefetch_bytes.max(len * from_size)), len * from_size);
+            let ((mut from, to), [read, written]) = (self.addresses(start), self.bytes(len));
+            if let Some(streaming) = streaming {
+                prefetch(simd, from.wrapping_add(streaming.prefetch_bytes.max(read)), read);
             }
             // SAFETY: the block lies within the range, and goes through a register whenever it overlaps its source.
             unsafe {
+                if unpacks {
+                    packing::unpack(simd, from, unpacked, len / 2);
+                    from = unpacked;
+                }
                 let noise = self.noise.map_or(from, |[seed, first]| {
                     noise::consecutive(simd, seed, first.wrapping_add(start as u64), len, &mut noise)
                 });
-                let out = if streams || overlaps { result.as_mut_ptr() } else { to };
+                let mut out = if streams || overlaps || packs { result.as_mut_ptr() } else { to };
                 self.route.run(Block { simd, args: [from, noise, from], out, len }, &mut spare);
+                if packs {
+                    out = if streams { repacked } else { to };
+                    packing::pack(simd, result.as_mut_ptr(), out, len / 2);
+                }
                 if streams {
-                    simd.stream(out, to, len * to_size);
-                } else if overlaps {
-                    to.copy_from_nonoverlapping(out, len * to_size);
+                    simd.stream(out, to, written);
+                } else if out != to {
+                    to.copy_from_nonoverlapping(out, written);
                 }
             }
         }
     }
-}
-
-/// Shortens a block that starts within a cache line, so that the next ones consist of whole lines.
-#[inline(always)]
-pub(super) fn to_line_end(start: *const u8, size: usize, block_len: usize) -> usize {
-    let excess = (start.addr() % LINE) >> size.trailing_zeros();
-    if excess < block_len { block_len - excess } else { block_len }
 }
 
 #[inline(always)]

@@ -8,14 +8,16 @@ pub(crate) const MAX_BLOCK_LEN: usize = if cfg!(feature = "std") { 1024 } else {
 #[cfg_attr(not(feature = "std"), allow(dead_code))]
 pub(crate) struct Policy {
     pub block_len: usize,
-    pub stream_block_len: usize,
+    stream_block_bytes: usize,
     pub stream_from_bytes: usize,
     pub prefetch_bytes: usize,
     pub fronts: usize,
     pub parallel_from_bytes: usize,
     pub tile_read_bytes: usize,
     pub tile_write_bytes: usize,
+    pub strip_bytes: usize,
     pub join_rows_below: usize,
+    pub long_row_len: usize,
     pub cached_from_bytes: usize,
     pub cache_bytes: usize,
 }
@@ -23,13 +25,13 @@ pub(crate) struct Policy {
 impl Policy {
     /// `tuned(name, default)` may replace each value. Whatever it gives, results stay the same.
     pub fn new(tuned: impl Fn(&'static str, usize) -> usize) -> Self {
-        let block = |name, default| tuned(name, default).clamp(1, MAX_BLOCK_LEN);
         let tile = |name, default| tuned(name, default).clamp(8, 1 << 13);
         Self {
             // A few registers of this many `f32` stay in a 32 KiB first-level cache.
-            block_len: block("cpu_block", 1024),
-            // Memory works only while requests keep coming, so a long stretch of arithmetic leaves it idle.
-            stream_block_len: block("cpu_stream_block", 256),
+            block_len: tuned("cpu_block", 1024).clamp(1, MAX_BLOCK_LEN),
+            // Memory works only while requests keep coming, so a long stretch of arithmetic leaves it idle. A core also
+            // drops prefetches when it is asked for more than about twenty lines at once.
+            stream_block_bytes: tuned("cpu_stream_block", 1024).min(1 << 16),
             // From the size of a last-level cache on, a result would be evicted before anyone reads it. Streaming
             // then saves reading each line in order to overwrite it.
             stream_from_bytes: tuned("cpu_stream_from", 32 << 20),
@@ -42,14 +44,24 @@ impl Policy {
             parallel_from_bytes: tuned("cpu_parallel_from", 2 << 20),
             // The runs in which a transposition reads and writes. Shorter ones waste DRAM's open rows; with longer
             // ones, the tile being prefetched evicts itself when strides are powers of two.
-            tile_read_bytes: tile("cpu_tile_read", 512),
+            tile_read_bytes: tile("cpu_tile_read", 256),
             tile_write_bytes: tile("cpu_tile_write", 512),
+            // The part of a tile that is turned at a time. It should still be in the first-level cache when it is written.
+            strip_bytes: tuned("cpu_strip", 8 << 10).min(1 << 20),
             // Copying shorter rows together into a block costs less than starting the kernels for each.
             join_rows_below: tuned("cpu_join_rows_below", 128),
+            // From here on, starting a hand-written loop for each row costs less than passing blocks through registers.
+            long_row_len: tuned("cpu_long_row", 256).max(1),
             // Allocators keep smaller buffers themselves, and map fresh pages for larger ones.
             cached_from_bytes: tuned("cpu_cached_from", 128 << 10),
             // Holds the temporaries of a loop over large tensors, and is little beside them.
             cache_bytes: tuned("cpu_cache", 1 << 30),
         }
+    }
+
+    /// The length of a block of a job that is too large for the caches, given its widest input and output.
+    pub fn stream_block_len(&self, read_bits: usize, written_bits: usize) -> usize {
+        // Streamed stores queue up where prefetches would be dropped, so twice as many may come at once.
+        (self.stream_block_bytes * 8 / read_bits.max(written_bits / 2).max(1)).clamp(1, self.block_len)
     }
 }

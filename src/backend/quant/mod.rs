@@ -7,7 +7,7 @@ pub(crate) use grouping::Axis;
 pub(crate) use grouping::{ELEMENTS, Grouping, SCALES, SOURCES, Swizzle, TRANSPOSED, Track};
 
 use super::Memory;
-use crate::dtype::{DType, Format};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::program::Kernel;
 use crate::scalar::{Mode, Number};
@@ -65,8 +65,8 @@ pub(crate) struct Recipe {
 impl Recipe {
     /// The element type's largest finite value.
     pub fn largest(self) -> f32 {
-        let Format::Float(float) = self.element.format() else { unreachable!("scaled elements are floats") };
-        f32::from_bits(Number::from_bits(self.element, float.max_code()).to_bits(DType::F32, Mode::new()) as u32)
+        let code = self.element.float_format().max_code();
+        f32::from_bits(Number::from_bits(self.element, code).to_bits(DType::F32, Mode::new()) as u32)
     }
 }
 

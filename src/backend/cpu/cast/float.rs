@@ -18,8 +18,8 @@ pub(crate) struct Encoder {
     /// The mantissa bits that the format lacks.
     pub dropped: u32,
     pub least_normal: u32,
-    /// The `f32` that would have the code which overflow gives, if that code were an ordinary number.
-    pub limit: u32,
+    /// The code that overflow gives, without a sign.
+    pub overflowed: u32,
     pub sign_bit: u32,
     /// The least code that takes a sign: 1 where there is no −0.
     pub least_signed: u32,
@@ -37,7 +37,7 @@ impl Encoder {
         Self {
             dropped,
             least_normal: rebias(format) + (1 << 23),
-            limit: rebias(format) + ((format.max_code() as u32 + leaves_the_range as u32) << dropped),
+            overflowed: format.max_code() as u32 + leaves_the_range as u32,
             sign_bit: format.sign_bit() as u32,
             least_signed: !format.has_negative_zero() as u32,
             nan_code: format.nan_code() as u32,
@@ -46,7 +46,7 @@ impl Encoder {
 
     #[inline(always)]
     pub fn encode(self, bits: u32) -> u32 {
-        let magnitude = (bits & !SIGN).min(self.limit);
+        let magnitude = (bits & !SIGN).min(self.least_normal - (1 << 23) + (self.overflowed << self.dropped));
         let binade = (magnitude & INFINITY).max(self.least_normal);
         // This number's last place is the format's step here, so the addition rounds and leaves a count of steps.
         let magic = binade + (self.dropped << 23);
@@ -60,23 +60,20 @@ impl Encoder {
 /// To `f32` from a format with fewer exponent bits.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Decoder {
-    pub dropped: u32,
-    pub rebias: u32,
-    pub sign_bit: u32,
-    pub max_code: u32,
+    dropped: u32,
+    rebias: u32,
+    sign_bit: u32,
+    max_code: u32,
     /// The code of −0 where that is NaN, and otherwise no code.
-    pub lone_nan: u32,
+    lone_nan: u32,
     /// The bits to set in a value that is not finite.
-    pub special_fill: u32,
+    special_fill: u32,
     least_subnormal: f32,
-    /// For codes 0 to 7, the low and the high byte of their `bf16` XOR what it would be if they were normal.
-    #[cfg_attr(not(all(target_arch = "x86_64", target_feature = "sse2")), allow(dead_code))]
-    pub bf16_corrections: [[u8; 8]; 2],
 }
 
 impl Decoder {
     pub const fn new(format: FloatFormat) -> Self {
-        let mut decoder = Self {
+        Self {
             dropped: 23 - format.mantissa_bits,
             rebias: rebias(format),
             sign_bit: format.sign_bit() as u32,
@@ -84,28 +81,15 @@ impl Decoder {
             lone_nan: if format.has_negative_zero() { u32::MAX } else { format.sign_bit() as u32 },
             special_fill: if matches!(format.specials, Specials::Ieee) { INFINITY } else { NAN },
             least_subnormal: f32::from_bits(((127 + format.min_exponent()) as u32) << 23),
-            bf16_corrections: [[0; 8]; 2],
-        };
-        let mut code = 0;
-        while code < 8 {
-            let difference = decoder.decode(code as u32) ^ decoder.as_normal(code as u32);
-            decoder.bf16_corrections[0][code] = (difference >> 16) as u8;
-            decoder.bf16_corrections[1][code] = (difference >> 24) as u8;
-            code += 1;
         }
-        decoder
-    }
-
-    #[inline(always)]
-    const fn as_normal(self, magnitude: u32) -> u32 {
-        (magnitude << self.dropped).wrapping_add(self.rebias)
     }
 
     #[inline(always)]
     pub const fn decode(self, code: u32) -> u32 {
         let magnitude = code & (self.sign_bit - 1);
         let subnormal = (magnitude as i32 as f32 * self.least_subnormal).to_bits();
-        let finite = if (magnitude as i32) < 1 << (23 - self.dropped) { subnormal } else { self.as_normal(magnitude) };
+        let normal = (magnitude << self.dropped).wrapping_add(self.rebias);
+        let finite = if (magnitude as i32) < 1 << (23 - self.dropped) { subnormal } else { normal };
         let is_special = (magnitude as i32 > self.max_code as i32) | (code == self.lone_nan);
         let sign = (code << self.sign_bit.leading_zeros()) & SIGN;
         finite | sign | if is_special { self.special_fill } else { 0 }

@@ -52,6 +52,23 @@ saturating!(f32_to_i32, f32, i32);
 saturating!(f32_to_u32, f32, u32);
 saturating!(f64_to_u32, f64, u32);
 
+/// Exact, or rounded to odd with 16 digits or more.
+#[inline(always)]
+pub(crate) fn i32_to_odd_f32(bits: u32) -> f32 {
+    odd_beyond_24_bits(bits, bits.wrapping_add(1 << 23)) as i32 as f32
+}
+
+/// As above.
+#[inline(always)]
+pub(crate) fn u32_to_odd_f32(bits: u32) -> f32 {
+    odd_beyond_24_bits(bits, bits) as f32
+}
+
+#[inline(always)]
+fn odd_beyond_24_bits(bits: u32, range: u32) -> u32 {
+    if range >> 24 == 0 { bits } else { (bits | ((bits & 0xff) + 0xff)) & !0xff }
+}
+
 /// `i64` or `u64`. The two share their loops.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Long {

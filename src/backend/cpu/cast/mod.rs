@@ -12,9 +12,9 @@ mod stage;
 pub(crate) use clip::NarrowClip;
 #[cfg(feature = "std")]
 pub(crate) use clip::clip;
+pub(crate) use float::Encoder;
 #[cfg(feature = "std")]
-pub(crate) use float::f32_to_bf16;
-pub(crate) use float::{Decoder, Encoder};
+pub(crate) use float::{Decoder, f32_to_bf16};
 
 use super::policy::MAX_BLOCK_LEN;
 use super::simd::{Block, Native, Streaming};
@@ -114,6 +114,14 @@ impl Route {
     /// Whether it needs the spare registers, and with them blocks of at most [`MAX_BLOCK_LEN`].
     pub fn has_intermediates(&self) -> bool {
         self.len > 1
+    }
+
+    /// Whether it has a hand-written loop.
+    #[cfg(feature = "std")]
+    pub fn is_native(&self, simd: super::simd::Simd) -> bool {
+        let nowhere = core::ptr::dangling_mut::<u64>().cast();
+        // SAFETY: the block is empty.
+        unsafe { self.run_natively(&Block::unary(simd, nowhere, nowhere, 0), None) }
     }
 
     /// Runs a block of any length as one hand-written loop, if there is one. See [`Native::convert`].
@@ -234,9 +242,15 @@ impl Route {
                 self.push(Stage::LongToF32(Long::new(int)));
             }
             (Format::Int(IntFormat { bits: 32, .. }), DType::F32) if !rounds => self.push(Stage::IntToF32(from)),
-            (Format::Float(float), DType::BF16) if from.size() == 1 => {
-                self.push(Stage::MinifloatToBf16(Decoder::new(float)))
+            (Format::Int(int @ IntFormat { bits: 64, .. }), _) if !rounds => {
+                self.push(Stage::LongToOddF32(Long::new(int)));
+                self.encode(DType::F32, to, overflow);
             }
+            (Format::Int(IntFormat { bits: 32, signed }), _) if !rounds && to != DType::F64 => {
+                self.push(Stage::IntToOddF32 { signed });
+                self.encode(DType::F32, to, overflow);
+            }
+            (Format::Float(_), DType::BF16) if from.size() == 1 => self.push(Stage::MinifloatToBf16(from)),
             // These reach no further than 32 bits, which take less work.
             (Format::Float(_), DType::I64 | DType::U64) if !from.format().has_infinity() => {
                 let word = if to == DType::I64 { DType::I32 } else { DType::U32 };
@@ -271,7 +285,7 @@ impl Route {
             (DType::F32 | DType::F64, _) => return from,
             (DType::F16, _) => (Stage::F16ToF32, DType::F32),
             (DType::BF16, _) => (Stage::Bf16ToF32, DType::F32),
-            (_, Format::Float(float)) => (Stage::MinifloatToF32(Decoder::new(float)), DType::F32),
+            (_, Format::Float(_)) => (Stage::MinifloatToF32(from), DType::F32),
             (_, Format::Scale) => (Stage::ScaleToF32, DType::F32),
             (_, Format::Int(int @ IntFormat { bits: 64, .. })) => (Stage::LongToOddF64(Long::new(int)), DType::F64),
             (_, Format::Int(IntFormat { bits: 32, signed })) => (Stage::IntToF64 { signed }, DType::F64),

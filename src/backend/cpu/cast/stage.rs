@@ -5,7 +5,7 @@ use super::float::{self, Decoder, Encoder};
 use super::integer::{self, Long, Truncator};
 use super::round::{Bias, Grid};
 use crate::backend::cpu::simd::{Block, map, with_type, with_word};
-use crate::dtype::{DType, Format};
+use crate::dtype::{DType, FloatFormat};
 use crate::scalar::Overflow;
 
 /// One pass over a block. Conversions use the default rounding. Stochastic ones take their noise as a second argument.
@@ -30,11 +30,15 @@ pub(crate) enum Stage {
     },
     /// From an integer of 8 to 32 bits.
     IntToF32(DType),
+    IntToOddF32 {
+        signed: bool,
+    },
     IntToF64 {
         signed: bool,
     },
     LongToF32(Long),
     LongToF64(Long),
+    LongToOddF32(Long),
     LongToOddF64(Long),
     RoundLongToF64 {
         long: Long,
@@ -43,8 +47,8 @@ pub(crate) enum Stage {
     },
     F16ToF32,
     Bf16ToF32,
-    MinifloatToF32(Decoder),
-    MinifloatToBf16(Decoder),
+    MinifloatToF32(DType),
+    MinifloatToBf16(DType),
     ScaleToF32,
     F32ToF64,
     F64ToF32,
@@ -103,10 +107,7 @@ impl Stage {
     /// # Safety
     /// The promises of [`Block`], for this stage's types.
     pub unsafe fn run(&self, block: &Block) {
-        const HALF: (Decoder, Encoder) = match DType::F16.format() {
-            Format::Float(format) => (Decoder::new(format), Encoder::new(format, Overflow::Default)),
-            _ => unreachable!(),
-        };
+        const HALF: FloatFormat = DType::F16.float_format();
 
         // SAFETY: each arm reads and writes the types that its stage names.
         unsafe {
@@ -119,11 +120,14 @@ impl Stage {
                 Self::IntToF32(dtype) => with_type!(dtype, T: [
                     DType::I8 => i8, DType::U8 => u8, DType::I16 => i16, DType::U16 => u16, DType::I32 => i32, _ => u32
                 ] map!(block, |x: T| x as f32)),
+                Self::IntToOddF32 { signed: true } => map!(block, |x: u32| integer::i32_to_odd_f32(x)),
+                Self::IntToOddF32 { signed: false } => map!(block, |x: u32| integer::u32_to_odd_f32(x)),
                 Self::IntToF64 { signed } => {
                     with_type!(signed, T: [true => i32, false => u32] map!(block, |x: T| f64::from(x)))
                 }
                 Self::LongToF32(long) => map!(block, |x: u64| long.to_odd_f64(x) as f32),
                 Self::LongToF64(long) => map!(block, |x: u64| long.to_f64(x)),
+                Self::LongToOddF32(long) => map!(block, |x: u64| float::f64_to_odd_f32(long.to_odd_f64(x).to_bits())),
                 Self::LongToOddF64(long) => map!(block, |x: u64| long.to_odd_f64(x)),
                 Self::RoundLongToF64 { long, bias, stochastic: false } => {
                     map!(block, |x: u64| long.round_to_f64(x, bias, 0))
@@ -131,10 +135,16 @@ impl Stage {
                 Self::RoundLongToF64 { long, bias, .. } => {
                     map!(block, |x: u64, noise: u16| long.round_to_f64(x, bias, noise))
                 }
-                Self::F16ToF32 => map!(block, |x: u16| HALF.0.decode(x.into())),
+                Self::F16ToF32 => map!(block, |x: u16| const { Decoder::new(HALF) }.decode(x.into())),
                 Self::Bf16ToF32 => map!(block, |x: u16| u32::from(x) << 16),
-                Self::MinifloatToF32(decoder) => map!(block, |x: u8| decoder.decode(x.into())),
-                Self::MinifloatToBf16(decoder) => map!(block, |x: u8| (decoder.decode(x.into()) >> 16) as u16),
+                Self::MinifloatToF32(dtype) => {
+                    let decoder = Decoder::new(dtype.float_format());
+                    map!(block, |x: u8| decoder.decode(x.into()));
+                }
+                Self::MinifloatToBf16(dtype) => {
+                    let decoder = Decoder::new(dtype.float_format());
+                    map!(block, |x: u8| (decoder.decode(x.into()) >> 16) as u16);
+                }
                 Self::ScaleToF32 => map!(block, |x: u8| float::scale_to_f32(x)),
                 Self::F32ToF64 => map!(block, |x: f32| f64::from(x)),
                 Self::F64ToF32 => map!(block, |x: f64| x as f32),
@@ -145,7 +155,9 @@ impl Stage {
                 Self::RoundF64 { grid, .. } => map!(block, |x: u64, noise: u16| grid.round_f64(x, noise)),
                 Self::Scale(factor) => map!(block, |x: f32| x * factor),
                 Self::F32ToBf16Stochastic => map!(block, |x: u32, noise: u16| float::f32_to_bf16(x, noise.into())),
-                Self::F32ToF16 => map!(block, |x: u32| HALF.1.encode(x) as u16),
+                Self::F32ToF16 => {
+                    map!(block, |x: u32| const { Encoder::new(HALF, Overflow::Default) }.encode(x) as u16)
+                }
                 Self::F32ToBf16 => map!(block, |x: u32| float::f32_to_bf16(x, 0x7fff + (x >> 16 & 1))),
                 Self::F32ToMinifloat(encoder) => map!(block, |x: u32| encoder.encode(x) as u8),
                 Self::F32ToScale { overflowed } => map!(block, |x: u32| float::f32_to_scale(x, overflowed)),

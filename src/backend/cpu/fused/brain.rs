@@ -54,7 +54,13 @@ unsafe fn in_pairs(block: &Block, op: impl Fn(f32, f32) -> f32 + Copy) {
     #[inline(always)]
     fn upper(op: impl Fn(f32, f32) -> f32, a: u32, b: u32) -> u32 {
         let bits = op(f32::from_bits(a & 0xffff_0000), f32::from_bits(b & 0xffff_0000)).to_bits();
-        f32_to_bf16(bits, 0x7fff + (bits >> 16 & 1)).into()
+        let bias = 0x7fff + (bits >> 16 & 1);
+        // These processors give a NaN the payload of an operand, or none, so no carry can come from its lower half.
+        if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+            bits.wrapping_add(bias) >> 16
+        } else {
+            f32_to_bf16(bits, bias).into()
+        }
     }
     let paired = block.len / 2 * size_of::<Pair>();
     let (args, out) = (block.args.map(|arg| arg.wrapping_add(paired)), block.out.wrapping_add(paired));

@@ -1,6 +1,6 @@
 //! From a kernel to instructions on blocks.
 
-use super::gelu::Gelu;
+use super::activation::Activation;
 use super::{Action, Instruction, Schedule, Slot, brain};
 use crate::backend::cpu::cast::{Register, Route};
 use crate::backend::cpu::loops::{read_word, splat};
@@ -28,19 +28,22 @@ impl Schedule {
         let mut values = SmallVec::<[Value; 16]>::with_capacity(kernel.nodes.len());
         let mut uses = SmallVec::<[u32; 16]>::from_elem(0, kernel.nodes.len());
         kernel.nodes.iter().flat_map(|node| &node.args).chain(&kernel.outputs).for_each(|&id| uses[id as usize] += 1);
-        let gelus: SmallVec<[_; 2]> =
-            (0..kernel.nodes.len() as NodeId).filter_map(|id| Some((id, Gelu::find(kernel, &uses, id)?))).collect();
+        let activations: SmallVec<[_; 2]> = (0..kernel.nodes.len() as NodeId)
+            .filter_map(|id| Some((id, Activation::find(kernel, &uses, id)?)))
+            .collect();
         let in_bf16: SmallVec<[_; 16]> =
             (0..kernel.nodes.len() as NodeId).map(|id| brain::absorb(kernel, &mut uses, id)).collect();
         for (id, (node, uses)) in (0..).zip(kernel.nodes.iter().zip(uses)) {
             let first_new = schedule.next_slot();
             let args: SmallVec<[Value; 3]> = node.args.iter().map(|&id| values[id as usize]).collect();
             let dtype_of = |arg: usize| kernel.node(node.args[arg]).dtype;
-            let gelu = gelus.iter().find(|&&(product, _)| product == id);
-            let value = match (gelu, &node.step) {
-                (Some(&(_, (gelu, x, _))), _) => schedule.emit(Action::Gelu(gelu), node.dtype, &[values[x as usize]]),
+            let activation = activations.iter().find(|&&(last, _)| last == id);
+            let value = match (activation, &node.step) {
+                (Some(&(_, (activation, x, _))), _) => {
+                    schedule.emit(Action::Activation(activation), node.dtype, &[values[x as usize]])
+                }
                 // Nothing reads this value.
-                _ if uses == 0 || gelus.iter().any(|(_, (.., between))| between.contains(&id)) => {
+                _ if uses == 0 || activations.iter().any(|(_, (.., between))| between.contains(&id)) => {
                     Value::Uniform(0, node.dtype)
                 }
                 (_, &Step::Input(input)) => {

@@ -25,13 +25,13 @@ fn at_most(x: f32, limit: f32) -> f32 {
 
 /// e^`r` for |`r`| up to ½ ln 2.
 #[inline(always)]
-fn exp_near_zero(r: f32) -> f32 {
+pub(super) fn exp_near_zero(r: f32) -> f32 {
     polynomial!(r; 1.0, 1.0, 0.499_999_94, 0.166_665_2, 0.041_668_28, 0.008_368_877, 0.001_381_993_1)
 }
 
 /// `x` × 2^n, given n + `ROUNDER`. Two factors reach the subnormal numbers and infinity with one rounding.
 #[inline(always)]
-fn scale(x: f32, rounded: f32) -> f32 {
+pub(super) fn scale(x: f32, rounded: f32) -> f32 {
     let n = rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     let power = |n: i32| f32::from_bits((n.wrapping_add(127) << 23) as u32);
     x * power(n >> 1) * power(n.wrapping_sub(n >> 1))
@@ -39,10 +39,17 @@ fn scale(x: f32, rounded: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
+    let (rounded, r) = reduced_exponent(x);
+    scale(exp_near_zero(r), rounded)
+}
+
+/// n + `ROUNDER` and r, where `x` is n ln 2 + r.
+#[inline(always)]
+pub(super) fn reduced_exponent(x: f32) -> (f32, f32) {
     let x = at_most(if x < -105.0 { -105.0 } else { x }, 89.0);
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
-    scale(exp_near_zero(n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x))), rounded)
+    (rounded, n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x)))
 }
 
 #[inline(always)]
@@ -132,14 +139,23 @@ pub(super) fn tanh(x: f32) -> f32 {
     (if a < 0.625 { near } else { far }).copysign(x)
 }
 
-/// Beyond this, erfc is zero.
-const ERFC_END: f32 = 10.1;
-
-/// 2^64 × e^(−x²), the first half of [`erfc`]. The factor keeps it normal, so that 2^n is an addition to its exponent.
+/// erfc(a) is e^(−a²) times a ratio of polynomials, where a = |x|. The next four functions are its steps.
 #[inline(always)]
-pub(super) fn gaussian(x: f32) -> f32 {
+pub(super) fn erfc(x: f32) -> f32 {
+    let a = erfc_magnitude(x);
+    erfc_from(x, gaussian(a), erfc_ratio(a))
+}
+
+/// It stops where erfc is zero.
+#[inline(always)]
+pub(super) fn erfc_magnitude(x: f32) -> f32 {
+    at_most(x.abs(), 10.1)
+}
+
+/// 2^64 × e^(−a²). The factor keeps it normal, so that 2^n is an addition to its exponent.
+#[inline(always)]
+pub(super) fn gaussian(a: f32) -> f32 {
     const LN_2_HEAD: f32 = 355.0 / 512.0;
-    let a = at_most(x.abs(), ERFC_END);
     let rounded = (a * a).mul_add(-LOG2_E, ROUNDER + 64.0);
     let n = rounded - (ROUNDER + 64.0);
     // The square enters unrounded, after a part of n ln 2 that is short enough to be exact.
@@ -147,20 +163,17 @@ pub(super) fn gaussian(x: f32) -> f32 {
     f32::from_bits(exp_near_zero(r).to_bits().wrapping_add(rounded.to_bits() << 23))
 }
 
-/// The second half: erfc(|x|) is e^(−x²) times a ratio of polynomials.
+/// Times 2^−64.
 #[inline(always)]
-pub(super) fn erfc_from(x: f32, gaussian: f32) -> f32 {
+pub(super) fn erfc_ratio(a: f32) -> f32 {
     const TINY: f32 = 1.0 / (1u128 << 64) as f32;
-    let a = at_most(x.abs(), ERFC_END);
     let above = polynomial!(a; TINY, 1.237_080_2 * TINY, 0.730_106_5 * TINY, 0.228_462_01 * TINY, 0.032_619_607 * TINY);
-    let below = polynomial!(a; 1.0, 2.365_459_7, 2.399_234_8, 1.322_553_2, 0.404_965_13, 0.057_816_036);
-    let tail = gaussian * (above / below);
-    if x < 0.0 { 2.0 - tail } else { tail }
+    above / polynomial!(a; 1.0, 2.365_459_7, 2.399_234_8, 1.322_553_2, 0.404_965_13, 0.057_816_036)
 }
 
 #[inline(always)]
-pub(super) fn erfc(x: f32) -> f32 {
-    erfc_from(x, gaussian(x))
+pub(super) fn erfc_from(x: f32, gaussian: f32, ratio: f32) -> f32 {
+    if x < 0.0 { 2.0 - gaussian * ratio } else { gaussian * ratio }
 }
 
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! Runs any kernel on one cache-sized block, an instruction at a time.
 
+mod activation;
 mod brain;
 mod compile;
-mod gelu;
 mod math;
 pub(super) mod ops;
 
@@ -71,7 +71,7 @@ enum Action {
     Route(Route),
     Op(Primitive, DType),
     Bf16(Primitive),
-    Gelu(gelu::Gelu),
+    Activation(activation::Activation),
     Noise,
 }
 
@@ -86,7 +86,7 @@ impl Action {
                 Self::Route(ref route) => route.run(block, spare),
                 Self::Op(op, dtype) => ops::run(op, dtype, &block),
                 Self::Bf16(op) => brain::run(op, &block),
-                Self::Gelu(gelu) => gelu.run(&block, &mut spare[0]),
+                Self::Activation(activation) => activation.run(&block, spare),
                 Self::Noise => {
                     let [seed, offset, positions] = block.args.map(<*const u8>::cast::<u64>);
                     let positions = std::slice::from_raw_parts(positions, block.len);

@@ -2,6 +2,7 @@
 //! how a block is gathered.
 
 mod nibble;
+mod shortcuts;
 mod tiling;
 mod window;
 mod worker;
@@ -11,7 +12,7 @@ pub(crate) use window::{Extent, Window, copy, read_word, splat};
 use super::cast::Route;
 use super::fused::Schedule;
 use super::simd::LINE;
-use super::{Engine, device::address, flat::Pass, policy::Policy};
+use super::{Engine, device::address, flat::Pass};
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Access, Loop, Plan, Track};
@@ -25,7 +26,9 @@ struct Task<'a> {
     engine: &'a Engine,
     plan: &'a Plan,
     bases: &'a [*mut u8],
-    schedule: Schedule,
+    schedule: &'a Schedule,
+    /// The whole schedule, if it is one hand-written loop.
+    route: Option<&'a Route>,
     tiling: Tiling,
     /// Too large for the caches.
     is_large: bool,
@@ -42,7 +45,7 @@ impl Task<'_> {
     /// The box that staging memory is laid out as. Blocks need it dense; a plain transposition does better with
     /// rows an odd number of lines apart, which then fall into different cache sets.
     fn staged(&self, [planes, rows, columns]: Extent, size: usize) -> Extent {
-        let pads = self.is_transposition && (columns * size).is_multiple_of(2 * LINE);
+        let pads = self.is_transposition && (columns * size).is_multiple_of(4 * LINE);
         [planes, rows, columns + if pads { LINE / size } else { 0 }]
     }
 
@@ -73,30 +76,32 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         })
     };
     let schedule = Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform);
-    if is_plain(plan) {
-        let copy = Route::copy(job.kernel.nodes[0].dtype);
-        if let Some((route, noise)) = if schedule.is_identity() { Some((&copy, None)) } else { schedule.as_route() } {
-            let noise = noise.map(|[seed, offset]| [seed, offset.wrapping_add(plan.positions()[0].offset as u64)]);
-            // SAFETY: both tracks are contiguous, and either the same or apart.
-            unsafe { Pass { route, noise, from: first(0).address(), to: first(1).address() }.run(engine, plan.len()) };
-            return Ok(());
-        }
+    let copy = Route::copy(job.kernel.nodes[0].dtype);
+    let route = if schedule.is_identity() { Some((&copy, None)) } else { schedule.as_route() };
+    if let Some((route, noise)) = route.filter(|_| is_plain(plan)) {
+        let noise = noise.map(|[seed, offset]| [seed, offset.wrapping_add(plan.positions()[0].offset as u64)]);
+        let (from, to, packed) = (first(0).address(), first(1).address(), [0, 1].map(|side| first(side).bits == 4));
+        // SAFETY: both tracks are contiguous whole bytes, and either the same or apart.
+        unsafe { Pass { route, noise, from, to, packed }.run(engine, plan.len()) };
+        return Ok(());
     }
 
     let bits: usize = plan.operands().iter().filter(|track| !is_uniform(track)).map(|track| track.bits as usize).sum();
     let bytes = plan.len().saturating_mul(bits) / 8;
     let (is_large, in_place) = (engine.streams(bytes), inputs > 0 && bases[0] == bases[inputs]);
-    // Narrow elements come in longer blocks, as it is the bytes in one that keep memory waiting.
-    let Policy { block_len, stream_block_len, .. } = engine.policy;
-    let widest = plan.operands().iter().map(|track| track.bits.clamp(8, 32) as usize).max().unwrap_or(32);
-    let is_paced = is_large && !matches!(plan.kind, Loop::Tiled { .. });
-    let block_len = if is_paced { block_len.min(stream_block_len * 32 / widest) } else { block_len };
+    let widest = |tracks: &[Track]| tracks.iter().map(|track| track.bits as usize).max().unwrap_or(0);
+    let block_len = match is_large && !matches!(plan.kind, Loop::Tiled { .. }) {
+        true => engine.policy.stream_block_len(widest(plan.inputs()), widest(plan.outputs())),
+        false => engine.policy.block_len,
+    };
+    let is_unpacked_and_apart = inputs == 1 && !in_place && plan.tracks.iter().all(|track| track.bits >= 8);
     let task = Task {
         engine,
         plan,
         bases: &bases,
         is_transposition: schedule.is_identity() && inputs == 1 && plan.tracks[0].access == Access::Transposed,
-        schedule,
+        route: route.map(|(route, _)| route).filter(|route| is_unpacked_and_apart && route.is_native(engine.simd)),
+        schedule: &schedule,
         tiling: Tiling::new(plan, &engine.policy, block_len),
         is_large,
         in_place,
@@ -115,6 +120,8 @@ fn is_uniform(track: &Track) -> bool {
 
 /// One input and one output of whole bytes, and any position, all in step.
 fn is_plain(plan: &Plan) -> bool {
-    let is_plain = |track: &Track| track.access == Access::Contiguous && track.bits != 4;
+    let is_plain = |track: &Track| {
+        track.access == Access::Contiguous && (track.bits != 4 || (track.offset | plan.len()).is_multiple_of(2))
+    };
     plan.kind == Loop::Flat && plan.inputs().len() == 1 && plan.outputs().len() == 1 && plan.tracks.iter().all(is_plain)
 }

@@ -4,7 +4,7 @@
 //! that is moved alone is moved atomically, and plain accesses touch only bytes whose both halves are in the row.
 
 use super::Window;
-use crate::backend::cpu::simd::{Block, Simd, map};
+use crate::backend::cpu::{packing, simd::Simd};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -29,12 +29,7 @@ pub(super) unsafe fn unpack(simd: Simd, from: Window, to: Window, len: usize) {
     unsafe {
         if !paired.is_empty() {
             let [pairs, bytes] = [from, to].map(|row| row.moved([0, 0, paired.start]).address());
-            simd.fill_groups::<u8, 2>(
-                bytes,
-                paired.len() / 2,
-                #[inline(always)]
-                move |pair, half| pairs.add(pair).read() >> (4 * half) & 0xf,
-            );
+            packing::unpack(simd, pairs, bytes, paired.len() / 2);
         }
         for column in (0..paired.start).chain(paired.end..len) {
             let (byte, shift) = locate(from, column);
@@ -51,10 +46,7 @@ pub(super) unsafe fn pack(simd: Simd, from: Window, to: Window, len: usize) {
     unsafe {
         if !paired.is_empty() {
             let [bytes, pairs] = [from, to].map(|row| row.moved([0, 0, paired.start]).address());
-            map!(Block::unary(simd, bytes, pairs, paired.len() / 2), |pair: [u8; 2]| {
-                let both = u16::from_le_bytes(pair);
-                (both | both >> 4) as u8
-            });
+            packing::pack(simd, bytes, pairs, paired.len() / 2);
         }
         for column in (0..paired.start).chain(paired.end..len) {
             let ((byte, shift), value) = (locate(to, column), from.moved([0, 0, column]).address().read());

@@ -1,7 +1,9 @@
-//! Cuts a plan into tiles, which are the work of one thread, and those into blocks.
+//! Cuts a plan into tiles, which are the work of one thread, those into strips, which are turned at a time, and
+//! those into blocks.
 
 use super::{Extent, Window};
 use crate::backend::cpu::policy::Policy;
+use crate::backend::cpu::simd::LINE;
 use crate::layout::Dims;
 use crate::plan::{Access, Loop, Plan, Track};
 
@@ -18,7 +20,8 @@ pub(super) struct Tiling {
     counts: Extent,
     /// The order in which the three advance, fastest first.
     order: [usize; 3],
-    pub tile: Extent,
+    tile: Extent,
+    pub strip: Extent,
     pub block: Extent,
 }
 
@@ -42,26 +45,34 @@ impl Tiling {
         let lengths = axes.map(|axis| axis.map_or(1, |axis| plan.shape[axis]));
 
         let transposed = plan.operands().iter().filter(|track| track.access == Access::Transposed);
-        let (tile, order) = match transposed.map(|track| track.bits as usize).max() {
+        let (tile, strip, order) = match transposed.map(|track| track.bits as usize).max() {
             Some(bits) => {
                 let rows = policy.tile_read_bytes * 8 / bits.max(8);
                 let columns = policy.tile_write_bytes * 8 / plan.outputs()[0].bits.max(8) as usize;
                 // A short side lengthens the other one. Following the rows reads each run of the source in order.
-                let rows = lengths[1].min(rows * (columns / lengths[2]).max(1));
-                (fit(lengths, rows, policy.tile_read_bytes * 8 / bits.max(8) * columns), [1, 2, 0])
+                let tile = fit(lengths, rows * (columns / lengths[2]).max(1), rows * columns);
+                // A strip reads whole lines, and writes the tile's whole runs.
+                let line = LINE * 8 / bits;
+                let room = (line * columns).max(policy.strip_bytes * 8 / bits.max(8));
+                let mut strip = fit(tile, (room / tile[2] / line).max(1) * line, room);
+                if (LINE..tile[2]).contains(&strip[2]) {
+                    strip[2] -= strip[2] % LINE;
+                }
+                (tile, strip, [1, 2, 0])
             }
             None => {
                 let room = block_len * BLOCKS_PER_TILE;
-                (fit(lengths, room / lengths[2], room), [2, 1, 0])
+                let tile = fit(lengths, room / lengths[2], room);
+                (tile, tile, [2, 1, 0])
             }
         };
-        let joins_rows = tiled_axis.is_some() || tile[2] < policy.join_rows_below;
+        let joins_rows = tiled_axis.is_some() || strip[2] < policy.join_rows_below;
         // Sixteen rows of `f32` fill whole cache lines however short they are, and only whole lines are streamed.
-        let rows = block_len / tile[2];
+        let rows = block_len / strip[2];
         let rows = if rows > 32 { rows / 16 * 16 } else { rows };
-        let block = if joins_rows { fit(tile, rows, block_len) } else { [1, 1, tile[2].min(block_len)] };
+        let block = if joins_rows { fit(strip, rows, block_len) } else { [1, 1, strip[2].min(block_len)] };
         let counts = [0, 1, 2].map(|axis| lengths[axis].div_ceil(tile[axis]));
-        Self { outer, axes, lengths, counts, order, tile, block }
+        Self { outer, axes, lengths, counts, order, tile, strip, block }
     }
 
     pub fn len(&self) -> usize {
@@ -103,4 +114,17 @@ pub(super) fn clipped(extent: Extent, corner: Extent, lengths: Extent) -> Extent
         extent[1].min(lengths[1] - corner[1]),
         extent[2].min(lengths[2] - corner[2]),
     ]
+}
+
+/// The corner of the next such box within `lengths`, in row-major order.
+#[inline(always)]
+pub(super) fn following(extent: Extent, mut corner: Extent, lengths: Extent) -> Option<Extent> {
+    for axis in [2, 1, 0] {
+        corner[axis] += extent[axis];
+        if corner[axis] < lengths[axis] {
+            return Some(corner);
+        }
+        corner[axis] = 0;
+    }
+    None
 }

@@ -1,7 +1,7 @@
 //! A box of one operand's elements, and copies between boxes of any strides.
 
 use super::nibble;
-use crate::backend::cpu::simd::{Native, Simd, Transposition, with_word};
+use crate::backend::cpu::simd::{LINE, Lookahead, Native, Simd, Transposition, with_word};
 
 /// The lengths of a box: planes, rows and columns.
 pub(crate) type Extent = [usize; 3];
@@ -54,6 +54,39 @@ impl Window {
         (self.bits >= 8 && self.is_dense(extent)).then(|| self.address())
     }
 
+    /// Whether the box is one plane whose rows are worth streaming one by one.
+    #[inline]
+    pub(super) fn has_long_rows(&self, [planes, _, columns]: Extent) -> bool {
+        planes == 1 && self.bits >= 8 && self.strides[2] == 1 && columns * self.size() >= 2 * LINE
+    }
+
+    /// Asks for the lines that such rows fill only in part. Those cannot be streamed, and a plain store that has to
+    /// wait for memory holds up all the stores behind it.
+    #[inline]
+    pub(super) fn prefetch_shared_lines(&self, simd: Simd, extent: Extent) {
+        let offsets = self.address().addr() | ((extent[2] | self.strides[1] as usize).wrapping_mul(self.size()));
+        if offsets % LINE == 0 || !self.has_long_rows(extent) || self.is_dense(extent) {
+            return;
+        }
+        for row in 0..extent[1] {
+            let ends = [0, extent[2]].map(|column| self.moved([0, row, column]).address());
+            ends.into_iter().filter(|end| end.addr() % LINE != 0).for_each(|end| simd.prefetch(end));
+        }
+    }
+
+    /// A cursor through the first plane's runs, unless the hardware will follow them by itself.
+    pub(super) fn lookahead(&self, [_, rows, columns]: Extent) -> Lookahead {
+        const PAGE: usize = 4096;
+        let (pitch, runs, run_len) = match self.strides {
+            [_, pitch, 1] => (pitch, rows, columns),
+            [_, 1, pitch] => (pitch, columns, rows),
+            _ => return Lookahead::default(),
+        };
+        let run_bytes = (run_len * self.bits as usize).div_ceil(8);
+        let runs = if (1..PAGE).contains(&run_bytes) && pitch.unsigned_abs() > run_len { runs } else { 0 };
+        Lookahead::new(self.address(), run_bytes, pitch.wrapping_mul(self.bits as isize) / 8, runs)
+    }
+
     fn transposed(&self) -> Self {
         Self { strides: [self.strides[0], self.strides[2], self.strides[1]], ..*self }
     }
@@ -64,7 +97,21 @@ impl Window {
 ///
 /// # Safety
 /// Every address in both boxes must be valid, and those of `to` must be distinct and nobody else's.
-pub(crate) unsafe fn copy(simd: Simd, mut from: Window, mut to: Window, mut extent: Extent, streams: bool) {
+#[inline]
+pub(crate) unsafe fn copy(simd: Simd, from: Window, to: Window, extent: Extent, streams: bool) {
+    // SAFETY: passed on from the caller.
+    unsafe { copy_looking_ahead(simd, from, to, extent, streams, &mut Lookahead::default()) }
+}
+
+/// [`copy`], which advances `ahead` where it transposes.
+pub(super) unsafe fn copy_looking_ahead(
+    simd: Simd,
+    mut from: Window,
+    mut to: Window,
+    mut extent: Extent,
+    streams: bool,
+    ahead: &mut Lookahead,
+) {
     if from.is_dense(extent) && to.is_dense(extent) {
         (extent, from.strides[2], to.strides[2]) = ([1, 1, extent.iter().product()], 1, 1);
     } else if to.strides[2] != 1 && to.strides[1] == 1 && to.bits != 4 {
@@ -83,13 +130,14 @@ pub(crate) unsafe fn copy(simd: Simd, mut from: Window, mut to: Window, mut exte
                 }
                 (4, _) => each_row.for_each(|(from, to)| nibble::unpack(simd, from, to, columns)),
                 (_, 4) => each_row.for_each(|(from, to)| nibble::pack(simd, from, to, columns)),
-                _ => with_word!(from.size(), T => Matrix::<T>::new(from, to, rows, columns).copy(simd, streams)),
+                _ => with_word!(from.size(), T => Matrix::<T>::new(from, to, rows, columns).copy(simd, streams, ahead)),
             }
         }
     }
 }
 
 /// Unpacks along the source's own runs, a square at a time, and transposes the bytes.
+#[inline(never)]
 unsafe fn unpack_transposed(simd: Simd, from: Window, to: Window, rows: usize, columns: usize) {
     const SIDE: usize = 128;
     let mut square = std::mem::MaybeUninit::<[u8; SIDE * SIDE]>::uninit();
@@ -161,7 +209,7 @@ impl<T: Copy> Matrix<T> {
         })
     }
 
-    unsafe fn copy(self, simd: Simd, streams: bool) {
+    unsafe fn copy(self, simd: Simd, streams: bool, ahead: &mut Lookahead) {
         /// Shorter rows cost more to start than to copy.
         const SHORT: usize = 4;
         let (columns, bytes) = (self.columns, self.columns * size_of::<T>());
@@ -181,11 +229,11 @@ impl<T: Copy> Matrix<T> {
                     let value = from.read();
                     (0..columns).for_each(|column| to.add(column).write(value));
                 }),
+                ([1, _], 1, _) if simd.transpose(&self.as_transposition(), ahead) => {}
                 ([_, -1], 1, _) => self.every_nth::<-1>(simd),
                 ([_, 2], 1, _) => self.every_nth::<2>(simd),
                 ([_, 3], 1, _) => self.every_nth::<3>(simd),
                 ([_, 4], 1, _) => self.every_nth::<4>(simd),
-                ([1, _], 1, _) if simd.transpose(self.as_transposition()) => {}
                 _ => self.by_element(),
             }
         }
@@ -218,7 +266,7 @@ impl<T: Copy> Matrix<T> {
         }
     }
 
-    /// With a constant stride the compiler can shuffle. From pixels to planes is one such case.
+    /// With a constant stride the compiler can shuffle.
     unsafe fn every_nth<const STRIDE: isize>(self, simd: Simd) {
         for (from, to) in self.each_row() {
             // SAFETY: the destination's rows are contiguous, and the source's have this stride.

@@ -1,12 +1,14 @@
 //! One thread's way through its tiles: gather a block of each input, evaluate, and scatter the outputs.
 
-use super::tiling::{Tile, clipped};
+use super::shortcuts::{run_long_rows, stream_transposed};
+use super::tiling::{clipped, following};
+use super::window::copy_looking_ahead;
 use super::{Extent, Task, Window, copy};
 use crate::backend::cpu::cast::Register;
-use crate::backend::cpu::flat::{prefetch, to_line_end};
+use crate::backend::cpu::flat::prefetch;
 use crate::backend::cpu::fused::Evaluator;
 use crate::backend::cpu::memory::try_vec;
-use crate::backend::cpu::simd::{LINE, Native, Simd};
+use crate::backend::cpu::simd::{LINE, Lookahead, Native, Rows};
 use crate::error::Result;
 use crate::plan::{Access, Track};
 use std::{mem::MaybeUninit, ops::Range};
@@ -20,15 +22,15 @@ struct Operand<'a> {
     number: usize,
     track: &'a Track,
     base: *mut u8,
-    /// The current tile in the operand's own memory.
+    /// The current tile, and the current strip, in the operand's own memory.
+    tile: Window,
     home: Window,
-    /// Where blocks of that tile are: `home`, or the staging memory.
+    /// Where blocks of that strip are: `home`, or the staging memory.
     window: Window,
-    /// Holds a whole tile of a transposed operand, in the loop's order.
+    /// Holds a whole strip of a transposed operand, in the loop's order.
     staging: Vec<Line>,
     /// What a source's register holds. A broadcast row need not be gathered again.
     held: Option<(Window, Extent)>,
-    ahead: Lookahead,
 }
 
 impl<'a> Operand<'a> {
@@ -36,71 +38,25 @@ impl<'a> Operand<'a> {
         let (track, base) = (&task.plan.tracks[index], task.bases.get(index).copied().unwrap_or_default());
         let home = Window { base, bits: track.bits, start: 0, strides: [0; 3] };
         let staged = if track.access == Access::Transposed {
-            task.staged(task.tiling.tile, home.size()).iter().product()
+            task.staged(task.tiling.strip, home.size()).iter().product()
         } else {
             0
         };
         let staging = try_vec((staged * home.size()).div_ceil(LINE), || Line(MaybeUninit::uninit()))?;
-        Ok(Self { number, track, base, home, window: home, staging, held: None, ahead: Lookahead::default() })
+        Ok(Self { number, track, base, tile: home, home, window: home, staging, held: None })
     }
 
     fn is_staged(&self) -> bool {
         !self.staging.is_empty()
     }
 
-    /// Prefetches as much of the next tile as `len` elements are of this one.
     #[inline(always)]
-    fn look_ahead(&mut self, simd: Simd, len: usize) {
-        self.ahead.advance(simd, len * self.home.size());
-    }
-
-    fn enter(&mut self, task: &Task<'_>, tile: &Tile) {
-        self.home = task.tiling.window(tile, self.track, self.base);
-        self.window = self.home;
+    fn enter(&mut self, task: &Task<'_>, corner: Extent, extent: Extent) {
+        (self.home, self.window) = (self.tile.moved(corner), self.tile.moved(corner));
         if self.is_staged() {
-            self.window = Window::dense(
-                self.staging.as_mut_ptr().cast(),
-                self.home.size(),
-                task.staged(tile.extent, self.home.size()),
-            );
+            let size = self.tile.size();
+            self.window = Window::dense(self.staging.as_mut_ptr().cast(), size, task.staged(extent, size));
             self.held = None;
-        }
-    }
-}
-
-/// Prefetches an input's next tile, a little at a time. Hardware does not follow runs as short as a tile's.
-#[derive(Default)]
-struct Lookahead {
-    run: usize,
-    pitch: isize,
-    run_bytes: usize,
-    runs_left: usize,
-    /// Bytes that may be asked for. It goes below zero, because runs are asked for whole.
-    credit: isize,
-}
-
-impl Lookahead {
-    fn new(window: Window, [_, rows, columns]: Extent) -> Self {
-        let (pitch, runs_left, run_len) = match window.strides {
-            [_, pitch, 1] => (pitch, rows, columns),
-            [_, 1, pitch] => (pitch, columns, rows),
-            _ => return Self::default(),
-        };
-        let (run, run_bytes) = (window.address().addr(), (run_len * window.bits as usize).div_ceil(8));
-        // Hardware does follow runs of a page or more, and asking for one whole would stall.
-        let runs_left = if run_bytes < 4096 { runs_left } else { 0 };
-        Self { run, pitch: pitch.wrapping_mul(window.bits as isize) / 8, run_bytes, runs_left, credit: 0 }
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, simd: Simd, bytes: usize) {
-        self.credit += bytes as isize;
-        while self.credit > 0 && self.runs_left > 0 {
-            // A run that starts within a line may end within one more.
-            let head = self.run % LINE;
-            prefetch(simd, std::ptr::without_provenance(self.run - head), head + self.run_bytes);
-            self.run = self.run.wrapping_add_signed(self.pitch);
-            (self.runs_left, self.credit) = (self.runs_left - 1, self.credit - self.run_bytes as isize);
         }
     }
 }
@@ -110,8 +66,9 @@ pub(super) struct Worker<'a> {
     evaluator: Evaluator<'a>,
     /// The inputs that are not uniform, and the positions.
     sources: Vec<Operand<'a>>,
-    /// One for each source.
+    /// For each source: a register, and a cursor through its next tile.
     registers: Vec<Register>,
+    ahead: Vec<Lookahead>,
     outputs: Vec<Operand<'a>>,
 }
 
@@ -125,8 +82,9 @@ impl<'a> Worker<'a> {
         let sources: Vec<_> = sources.collect::<Result<_>>()?;
         Ok(Self {
             task,
-            evaluator: Evaluator::new(&task.schedule, task.engine.simd, task.tiling.block.iter().product())?,
+            evaluator: Evaluator::new(task.schedule, task.engine.simd, task.tiling.block.iter().product())?,
             registers: try_vec(sources.len(), Register::new)?,
+            ahead: try_vec(sources.len(), Lookahead::default)?,
             sources,
             outputs: (inputs..operands)
                 .map(|index| Operand::new(task, index - inputs, index))
@@ -137,47 +95,78 @@ impl<'a> Worker<'a> {
     /// # Safety
     /// The task's job must keep its promises, and no other thread may have these tiles.
     pub unsafe fn run(&mut self, tiles: Range<usize>) {
-        let (task, simd) = (self.task, self.task.engine.simd);
+        let (task, tiling) = (self.task, &self.task.tiling);
         for index in tiles.clone() {
-            let tile = task.tiling.tile(index);
-            let next = (task.is_large && task.is_tiled() && index + 1 < tiles.end).then(|| task.tiling.tile(index + 1));
-            self.sources.iter_mut().chain(&mut self.outputs).for_each(|operand| operand.enter(task, &tile));
-            // SAFETY: the tile lies within the plan, and staging memory holds a whole one.
-            unsafe {
-                for source in &mut self.sources {
-                    if let Some(next) = next.filter(|_| source.track.bits != 0) {
-                        source.ahead =
-                            Lookahead::new(task.tiling.window(&next, source.track, source.base), next.extent);
-                    }
-                    if source.is_staged() {
-                        copy(simd, source.home, source.window, tile.extent, false);
-                    }
+            let tile = tiling.tile(index);
+            for operand in self.sources.iter_mut().chain(&mut self.outputs) {
+                operand.tile = tiling.window(&tile, operand.track, operand.base);
+            }
+            if task.is_large && task.is_tiled() && index + 1 < tiles.end {
+                let next = tiling.tile(index + 1);
+                for (source, ahead) in self.sources.iter().zip(&mut self.ahead) {
+                    *ahead = tiling.window(&next, source.track, source.base).lookahead(next.extent);
+                    let quarters = 4 - if source.is_staged() { Lookahead::QUARTERS_WHILE_TURNING } else { 0 };
+                    ahead.bits_per_element = source.track.bits as usize * quarters / 4;
                 }
-                match task.is_transposition {
-                    true => self.write(self.sources[0].window, self.outputs[0].window, tile.extent, task.streams),
-                    false => self.run_blocks(tile.extent),
+            }
+            if let ([source], [output], true) =
+                (&mut self.sources[..], &self.outputs[..], task.is_transposition && task.streams)
+            {
+                let staging = source.staging.as_mut_ptr().cast();
+                // SAFETY: the tile lies within the plan, and a job that streams is not in place.
+                if unsafe { stream_transposed(task, [source.tile, output.tile], tile.extent, staging, &mut self.ahead) }
+                {
+                    continue;
                 }
-                for output in self.outputs.iter().filter(|output| output.is_staged()) {
-                    copy(simd, output.window, output.home, tile.extent, false);
-                }
+            }
+            let mut next = Some([0; 3]);
+            while let Some(corner) = next {
+                // SAFETY: the strips lie within the plan.
+                unsafe { self.run_strip(corner, clipped(tiling.strip, corner, tile.extent)) };
+                next = following(tiling.strip, corner, tile.extent);
             }
         }
     }
 
-    unsafe fn run_blocks(&mut self, tile: Extent) {
+    unsafe fn run_strip(&mut self, corner: Extent, extent: Extent) {
+        let (task, simd) = (self.task, self.task.engine.simd);
+        for operands in [&mut self.sources, &mut self.outputs] {
+            operands.iter_mut().for_each(|operand| operand.enter(task, corner, extent));
+        }
+        if task.streams && task.is_tiled() {
+            self.outputs[0].home.prefetch_shared_lines(simd, extent);
+        }
+        // SAFETY: the caller vouches for the strip, and staging memory holds a whole one.
+        unsafe {
+            for (source, ahead) in self.sources.iter().zip(&mut self.ahead).filter(|(source, _)| source.is_staged()) {
+                copy_looking_ahead(simd, source.home, source.window, extent, false, ahead);
+            }
+            match (task.route, &self.sources[..], self.outputs[0].window) {
+                (_, [source], to) if task.is_transposition => self.write(source.window, to, extent, task.streams),
+                (Some(route), [source], to)
+                    if run_long_rows(task, route, source.window, to, extent, &mut self.ahead) => {}
+                _ => self.run_blocks(extent),
+            }
+            for output in self.outputs.iter().filter(|output| output.is_staged()) {
+                copy(simd, output.window, output.home, extent, false);
+            }
+        }
+    }
+
+    unsafe fn run_blocks(&mut self, strip: Extent) {
         let (block, lead) = (self.task.tiling.block, self.outputs[0].window);
-        let aligns = self.task.streams && block[2] < tile[2] && lead.strides[2] == 1 && lead.bits >= 8;
-        for plane in (0..tile[0]).step_by(block[0]) {
-            for row in (0..tile[1]).step_by(block[1]) {
+        let aligns = self.task.streams && block[2] < strip[2] && lead.strides[2] == 1 && lead.bits >= 8;
+        for plane in (0..strip[0]).step_by(block[0]) {
+            for row in (0..strip[1]).step_by(block[1]) {
                 let mut corner = [plane, row, 0];
-                while corner[2] < tile[2] {
+                while corner[2] < strip[2] {
                     let columns = if aligns {
                         to_line_end(lead.moved(corner).address(), lead.size(), block[2])
                     } else {
                         block[2]
                     };
-                    // SAFETY: the block lies within the tile.
-                    unsafe { self.run_block(corner, clipped([block[0], block[1], columns], corner, tile)) };
+                    // SAFETY: the block lies within the strip.
+                    unsafe { self.run_block(corner, clipped([block[0], block[1], columns], corner, strip)) };
                     corner[2] += columns;
                 }
             }
@@ -187,7 +176,7 @@ impl<'a> Worker<'a> {
     #[inline(always)]
     unsafe fn run_block(&mut self, corner: Extent, extent: Extent) {
         let (task, simd, len) = (self.task, self.task.engine.simd, extent[0] * extent[1] * extent[2]);
-        // SAFETY: every window is a block of its operand's tile, and a register holds a block. An output is computed
+        // SAFETY: every window is a block of its operand's strip, and a register holds a block. An output is computed
         // straight into its memory only if it is not also an input.
         unsafe {
             for (source, register) in self.sources.iter_mut().zip(&mut self.registers) {
@@ -225,28 +214,44 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Copies results to an output, and prefetches as much of the next tile. Reads and writes overlap only if they
-    /// are asked for in turns, so this goes row by row where rows are worth streaming.
+    /// Copies results to an output, and prefetches as much of the next tile.
+    #[inline]
     unsafe fn write(&mut self, from: Window, to: Window, extent: Extent, streams: bool) {
-        let (simd, [planes, rows, columns]) = (self.task.engine.simd, extent);
-        let bytes = columns * to.size();
-        let by_rows = streams
-            && planes == 1
-            && to.bits >= 8
-            && to.strides[2] == 1
-            && bytes >= 2 * LINE
-            && to.as_block(extent).is_none();
+        let (simd, size, len) = (self.task.engine.simd, to.size(), extent.iter().product::<usize>());
         // SAFETY: the caller vouches for both boxes. The rows of `from` are contiguous.
         unsafe {
-            if by_rows {
-                for row in 0..rows {
-                    self.sources.iter_mut().for_each(|source| source.look_ahead(simd, columns));
-                    simd.stream(from.moved([0, row, 0]).address(), to.moved([0, row, 0]).address(), bytes);
-                }
+            if let (true, Some(from), Some(to)) = (streams, from.as_block(extent), to.as_block(extent)) {
+                const PIECE: usize = 8 * LINE;
+                let head = (to.addr().wrapping_neg() % LINE).min(len * size);
+                let (count, pitch) = ((len * size - head) / PIECE, PIECE as isize);
+                let (from_pitch, to_pitch, tail) = (pitch, pitch, head + count * PIECE);
+                let pieces = Rows {
+                    from: from.add(head),
+                    from_pitch,
+                    to: to.add(head),
+                    to_pitch,
+                    count,
+                    len: PIECE / size,
+                    size,
+                };
+                to.copy_from_nonoverlapping(from, head);
+                simd.stream_rows(&pieces, &mut self.ahead);
+                simd.stream(from.add(tail), to.add(tail), len * size - tail);
+            } else if streams && to.has_long_rows(extent) {
+                let [from_pitch, to_pitch] = [from, to].map(|window| window.strides[1] * size as isize);
+                let (from, to, [_, count, len]) = (from.address(), to.address(), extent);
+                simd.stream_rows(&Rows { from, from_pitch, to, to_pitch, count, len, size }, &mut self.ahead);
             } else {
-                self.sources.iter_mut().for_each(|source| source.look_ahead(simd, planes * rows * columns));
+                self.ahead.iter_mut().for_each(|ahead| ahead.keep_pace(len));
                 copy(simd, from, to, extent, streams);
             }
         }
     }
+}
+
+/// Shortens a block that starts within a cache line, so that the next ones consist of whole lines.
+#[inline(always)]
+fn to_line_end(start: *const u8, size: usize, block_len: usize) -> usize {
+    let excess = (start.addr() % LINE) >> size.trailing_zeros();
+    if excess < block_len { block_len - excess } else { block_len }
 }

@@ -6,7 +6,7 @@
 use crate::backend::cpu::cast::{Decoder, Encoder};
 use crate::backend::cpu::simd::{Block, map};
 use crate::backend::quant::{Recipe, Rule};
-use crate::dtype::{DType, FloatFormat, Format};
+use crate::dtype::{DType, FloatFormat};
 use crate::scalar::Overflow;
 
 pub(super) const INFINITY: u32 = f32::INFINITY.to_bits();
@@ -14,10 +14,7 @@ pub(super) const MAGNITUDE: u32 = u32::MAX >> 1;
 /// No rule gives this factor to a group of finite values.
 pub(super) const SPOILED: f32 = 0.0;
 
-const E4M3: FloatFormat = match DType::F8E4M3.format() {
-    Format::Float(format) => format,
-    _ => unreachable!(),
-};
+const E4M3: FloatFormat = DType::F8E4M3.float_format();
 
 #[inline(always)]
 fn capped_quotient(dividend: f32, divisor: f32) -> f32 {

@@ -16,13 +16,18 @@ mod arch;
 #[path = "portable.rs"]
 mod arch;
 #[cfg(feature = "std")]
+mod lookahead;
+#[cfg(feature = "std")]
 mod transpose;
 
-use super::cast::Stage;
+use super::{cast::Stage, policy::Policy};
 use arch::Level;
 use core::mem::MaybeUninit;
 #[cfg(feature = "std")]
-pub(crate) use transpose::Transposition;
+pub(crate) use {
+    lookahead::{Lookahead, Rows},
+    transpose::Transposition,
+};
 
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
@@ -88,35 +93,41 @@ impl Simd {
     ) {
         // SAFETY: the caller vouches for the memory.
         let out: &mut [[MaybeUninit<T>; N]] = unsafe { core::slice::from_raw_parts_mut(out.cast(), groups) };
+        self.vectorise(
+            out,
+            #[inline(always)]
+            move |out| {
+                let mut index = 0;
+                // Plain loops: there are hundreds of copies of this, and iterators would double the time to compile them.
+                while index < out.len() {
+                    let mut member = 0;
+                    while member < N {
+                        out[index][member] = MaybeUninit::new(element(index, member));
+                        member += 1;
+                    }
+                    index += 1;
+                }
+            },
+        );
+    }
+
+    /// Compiles `body` for this instruction set. Taking `out` as a parameter tells the compiler that nothing aliases it.
+    #[inline(always)]
+    fn vectorise<T>(self, out: &mut [T], body: impl FnOnce(&mut [T])) {
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
         // SAFETY: a `Simd` holds only a level that is present.
         unsafe {
-            arch::fill(self.0, out, element)
+            arch::vectorise(self.0, out, body)
         };
         // Other targets have their vector instructions in the baseline.
         #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
-        fill_portable(out, element);
-    }
-}
-
-/// Taking `out` as a parameter of each instruction set's function tells the compiler that nothing aliases it.
-#[inline(always)]
-fn fill_loop<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: impl Fn(usize, usize) -> T) {
-    let mut index = 0;
-    // Plain loops: there are hundreds of copies of this, and iterators would double the time to compile them.
-    while index < out.len() {
-        let mut member = 0;
-        while member < N {
-            out[index][member] = MaybeUninit::new(element(index, member));
-            member += 1;
-        }
-        index += 1;
+        baseline(out, body);
     }
 }
 
 #[inline(never)]
-fn fill_portable<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: impl Fn(usize, usize) -> T) {
-    fill_loop(out, element);
+fn baseline<T>(out: &mut [T], body: impl FnOnce(&mut [T])) {
+    body(out);
 }
 
 /// What a kernel works on: `len` contiguous elements of each argument and of the result, a byte or more each.
@@ -184,6 +195,12 @@ pub(crate) struct Streaming {
 }
 
 impl Streaming {
+    pub const IN_ORDER: Self = Self { prefetch_bytes: 0, fronts: 1 };
+
+    pub fn new(policy: &Policy) -> Self {
+        Self { prefetch_bytes: policy.prefetch_bytes, fronts: policy.fronts }
+    }
+
     /// Visits each of `0..len` once, going round the fronts.
     #[inline(always)]
     pub fn order(self, len: usize) -> impl Iterator<Item = usize> {
@@ -223,15 +240,22 @@ pub(crate) trait Native: Copy {
         unsafe { to.copy_from_nonoverlapping(from, bytes) }
     }
 
+    /// [`Self::stream`] for each row, while `ahead` keeps pace. Reads and writes overlap only if they come in turns.
+    #[cfg(feature = "std")]
+    unsafe fn stream_rows(self, rows: &Rows, ahead: &mut [Lookahead]) {
+        // SAFETY: passed on from the caller.
+        rows.for_each(ahead, |from, to, bytes| unsafe { self.stream(from, to, bytes) });
+    }
+
     /// Waits for this thread's streamed stores.
     fn fence(self) {}
 
     /// Asks for the line that holds this address, which need not be valid.
     fn prefetch(self, address: *const u8) {}
 
-    /// Also declines a matrix that is smaller than a square of vectors.
+    /// Also declines a matrix that is too small for its vectors. It advances `ahead` as it goes.
     #[cfg(feature = "std")]
-    unsafe fn transpose(self, matrix: Transposition) -> bool {
+    unsafe fn transpose(self, matrix: &Transposition, ahead: &mut Lookahead) -> bool {
         false
     }
 }

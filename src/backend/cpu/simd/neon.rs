@@ -93,9 +93,10 @@ impl Native for Simd {
     }
 
     #[cfg(feature = "std")]
-    unsafe fn transpose(self, matrix: super::Transposition) -> bool {
+    unsafe fn transpose(self, matrix: &super::Transposition, ahead: &mut super::Lookahead) -> bool {
         // SAFETY: the caller vouches for the memory, and NEON is part of the target.
-        self != Self::PORTABLE && unsafe { matrix.run::<uint8x16_t>() }
+        self != Self::PORTABLE
+            && unsafe { matrix.run::<uint8x16_t, { super::LINE }>(ahead) || matrix.run::<uint8x16_t, 16>(ahead) }
     }
 }
 
@@ -107,6 +108,12 @@ impl super::transpose::Lanes for uint8x16_t {
     unsafe fn load(from: *const u8, _: isize) -> Self {
         // SAFETY: the caller gives 16 readable bytes.
         unsafe { vld1q_u8(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8, _: isize) {
+        // SAFETY: the caller gives 16 writable bytes.
+        unsafe { vst1q_u8(to, self) }
     }
 
     #[inline(always)]

@@ -1,12 +1,17 @@
 //! Transposition in registers, for any instruction set that can interleave two vectors.
 #![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code))]
 
+use super::{LINE, Lookahead};
+
 /// A vector made of 16-byte lanes.
 pub(super) trait Lanes: Copy {
     const COUNT: usize;
 
     /// Reads lanes that lie `apart` bytes from each other.
     unsafe fn load(from: *const u8, apart: isize) -> Self;
+
+    /// Writes them so.
+    unsafe fn store(self, to: *mut u8, apart: isize);
 
     /// Within each lane, interleaves the lower halves of both vectors, and their upper halves.
     unsafe fn zip<const SIZE: usize>(self, other: Self) -> [Self; 2];
@@ -27,54 +32,118 @@ pub(crate) struct Transposition {
 }
 
 impl Transposition {
-    /// Returns `false`, having done nothing, if the matrix is too small for these vectors.
+    /// Works on `WIDTH` bytes of each run at a time. Returns `false`, having done nothing, if the matrix is too small.
     ///
     /// # Safety
-    /// The promises above, and the processor must have `V`.
+    /// The promises above, and the processor must have `V`, which is no wider than that.
     #[inline(always)]
-    pub(super) unsafe fn run<V: Lanes>(self) -> bool {
+    pub(super) unsafe fn run<V: Lanes, const WIDTH: usize>(self, ahead: &mut Lookahead) -> bool {
         // SAFETY: passed on from the caller.
         unsafe {
             match self.size {
-                1 => self.in_squares::<V, 1, 16>(),
-                2 => self.in_squares::<V, 2, 8>(),
-                4 => self.in_squares::<V, 4, 4>(),
-                _ => self.in_squares::<V, 8, 2>(),
+                1 => self.run_sized::<V, WIDTH, 1, 16>(ahead),
+                2 => self.run_sized::<V, WIDTH, 2, 8>(ahead),
+                4 => self.run_sized::<V, WIDTH, 4, 4>(ahead),
+                _ => self.run_sized::<V, WIDTH, 8, 2>(ahead),
             }
         }
     }
 
-    /// Each lane transposes a square of `N` elements a side, by zipping its runs log₂ `N` times.
+    /// A lane holds `N` elements.
     #[inline(always)]
-    unsafe fn in_squares<V: Lanes, const SIZE: usize, const N: usize>(self) -> bool {
-        let height = N * V::COUNT;
-        if self.runs < height || self.run_len < N {
-            return false;
-        }
-        // The last square of a side overlaps the one before it, so that there is no remainder.
-        for run in (0..self.runs.div_ceil(height)).map(|index| (index * height).min(self.runs - height)) {
-            for at in (0..self.run_len.div_ceil(N)).map(|index| (index * N).min(self.run_len - N)) {
-                // SAFETY: the squares lie within the matrix.
-                unsafe {
-                    let from = self.from.offset(run as isize * self.from_pitch).add(at * SIZE);
-                    let to = self.to.offset(at as isize * self.to_pitch).add(run * SIZE);
-                    let apart = N as isize * self.from_pitch;
-                    let mut vectors = [V::load(from, apart); N];
-                    for (index, vector) in vectors.iter_mut().enumerate() {
-                        *vector = V::load(from.offset(index as isize * self.from_pitch), apart);
-                    }
-                    for _ in 0..N.ilog2() {
-                        let before = vectors;
-                        for pair in 0..N / 2 {
-                            [vectors[2 * pair], vectors[2 * pair + 1]] = before[pair].zip::<SIZE>(before[pair + N / 2]);
-                        }
-                    }
-                    for (index, &vector) in vectors.iter().enumerate() {
-                        to.offset(index as isize * self.to_pitch).cast::<V>().write_unaligned(vector);
-                    }
-                }
+    unsafe fn run_sized<V: Lanes, const WIDTH: usize, const SIZE: usize, const N: usize>(
+        self,
+        ahead: &mut Lookahead,
+    ) -> bool {
+        let are_pixels =
+            WIDTH == LINE && self.from_pitch == (self.run_len * SIZE) as isize && self.runs >= 2 * N * V::COUNT;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.run_len {
+                2 if are_pixels => self.split_pixels::<V, SIZE, 4>(),
+                3 if are_pixels => self.split_pixels::<V, SIZE, 6>(),
+                4 if are_pixels => self.split_pixels::<V, SIZE, 8>(),
+                _ => return self.in_squares::<V, WIDTH, SIZE, N>(ahead),
             }
         }
         true
     }
+
+    /// Each lane transposes a square of `N` elements a side.
+    #[inline(always)]
+    unsafe fn in_squares<V: Lanes, const WIDTH: usize, const SIZE: usize, const N: usize>(
+        self,
+        ahead: &mut Lookahead,
+    ) -> bool {
+        if self.runs < N || self.run_len * SIZE < WIDTH {
+            return false;
+        }
+        let (mut cursor, sets) = (*ahead, WIDTH / size_of::<V>());
+        for at in starts(self.run_len, WIDTH / SIZE) {
+            for run in starts(self.runs, N) {
+                cursor.advance(N * WIDTH / LINE * Lookahead::QUARTERS_WHILE_TURNING / 4);
+                // SAFETY: the squares lie within the matrix.
+                unsafe {
+                    let from = self.from.offset(run as isize * self.from_pitch).add(at * SIZE);
+                    let mut to = self.to.offset(at as isize * self.to_pitch).add(run * SIZE);
+                    // With a pitch that is a power of two the runs evict one another, so each line is read in one go.
+                    let mut squares = [[V::load(from, 16); N]; LINE / 16];
+                    for index in 0..N {
+                        for (set, square) in squares[..sets].iter_mut().enumerate() {
+                            square[index] =
+                                V::load(from.offset(index as isize * self.from_pitch).add(set * size_of::<V>()), 16);
+                        }
+                    }
+                    for &square in &squares[..sets] {
+                        for vector in riffled::<V, SIZE, N>(square, N.ilog2()) {
+                            vector.store(to, N as isize * self.to_pitch);
+                            to = to.wrapping_offset(self.to_pitch);
+                        }
+                        to = to.wrapping_offset((N * (V::COUNT - 1)) as isize * self.to_pitch);
+                    }
+                }
+            }
+        }
+        *ahead = cursor;
+        true
+    }
+
+    /// From adjoining runs of a few channels to planes. Each lane takes two vectors for each channel.
+    #[inline(always)]
+    unsafe fn split_pixels<V: Lanes, const SIZE: usize, const VECTORS: usize>(self) {
+        let pixels = 32 / SIZE;
+        for pixel in starts(self.runs, pixels * V::COUNT) {
+            // SAFETY: those pixels lie within the matrix.
+            unsafe {
+                let (from, to) = (self.from.add(pixel * SIZE * VECTORS / 2), self.to.add(pixel * SIZE));
+                let mut vectors = [V::load(from, 16); VECTORS];
+                for (index, vector) in vectors.iter_mut().enumerate() {
+                    *vector = V::load(from.add(16 * index), 16 * VECTORS as isize);
+                }
+                for (index, vector) in riffled::<V, SIZE, VECTORS>(vectors, pixels.ilog2()).into_iter().enumerate() {
+                    vector.store(to.offset(index as isize / 2 * self.to_pitch).add(index % 2 * 16), 32);
+                }
+            }
+        }
+    }
+}
+
+/// Covers `len` in steps. The last overlaps the one before it, so that there is no remainder.
+#[inline(always)]
+fn starts(len: usize, step: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(step)).map(move |index| (index * step).min(len - step))
+}
+
+/// Lane by lane, shuffles the vectors' elements like a pack of cards. That transposes a row-major matrix of
+/// 2^`times` rows.
+#[inline(always)]
+unsafe fn riffled<V: Lanes, const SIZE: usize, const N: usize>(mut vectors: [V; N], times: u32) -> [V; N] {
+    for _ in 0..times {
+        let before = vectors;
+        for pair in 0..N / 2 {
+            // SAFETY: the caller vouches for the instruction set.
+            [vectors[2 * pair], vectors[2 * pair + 1]] = unsafe { before[pair].zip::<SIZE>(before[pair + N / 2]) };
+        }
+    }
+    vectors
 }

@@ -97,11 +97,10 @@ fn a_flat_pass_is_the_same_however_it_is_cut() {
         let patterns: Vec<_> = (0..len).map(|_| pattern(rng, from)).collect();
         let (mut source, mut target) = (Elements::new(from, &patterns), Elements::new(to, &vec![1; skipped + len + 1]));
         let input = source.at(0);
+        let route = Route::cast(from, to, conversion);
         let pass = Pass {
-            route: &Route::cast(from, to, conversion),
             noise: (conversion.rounding == Rounding::Stochastic).then_some([seed, first]),
-            from: input,
-            to: if in_place { input } else { target.at(skipped) },
+            ..Pass::new(&route, input, if in_place { input } else { target.at(skipped) })
         };
         // SAFETY: both hold `len` elements, and are the same only when the result is no wider.
         unsafe { pass.run(&engine, len) };
@@ -127,8 +126,7 @@ fn every_f32_narrows_as_the_definition_says() {
             let expected: Vec<D> = source.iter().map(|&value| crate::cast(value)).collect();
             for engine in engines() {
                 let mut found = vec![expected[0]; source.len()];
-                let pass =
-                    Pass { route: &route, noise: None, from: source.as_ptr().cast(), to: found.as_mut_ptr().cast() };
+                let pass = Pass::new(&route, source.as_ptr().cast(), found.as_mut_ptr().cast());
                 // SAFETY: the vectors are distinct and of one length.
                 unsafe { pass.run(&engine, source.len()) };
                 let raw = crate::dtype::to_raw::<D>;

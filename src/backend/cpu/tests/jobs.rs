@@ -261,7 +261,7 @@ fn gelu_is_one_instruction_with_the_bits_of_its_steps() {
         let constant = kernel.push(DType::F32, Step::Constant(constant.to_bits().into()), &[]);
         kernel.push(DType::F32, Step::Op(op), &[x, constant])
     };
-    let y = with_constant(Primitive::Maximum, 0, -30.0);
+    let y = with_constant(Primitive::Maximum, 0, -1000.0);
     let [half, scaled] = [0.5, -0.7].map(|factor| with_constant(Primitive::Mul, y, factor));
     let tail = kernel.push(DType::F32, Step::Op(Primitive::Erfc), &[scaled]);
     kernel.outputs[0] = kernel.push(DType::F32, Step::Op(Primitive::Mul), &[half, tail]);

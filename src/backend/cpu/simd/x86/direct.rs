@@ -2,9 +2,12 @@
 //!
 //! The compiler narrows lanes one vector at a time, and cannot prefetch or stream from within its loops. That costs
 //! these pairs a third to a half of the speed of memory.
-#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, and a whole group")]
+#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
-use super::formats::{Brain, Byte, Decode, Double, Encode, Floats, Half, Kernel, Narrowed, Single, Verbatim, each};
+use super::formats::{Brain, Byte, Half, Single, Verbatim};
+use super::group::{Decode, Encode, Floats, Kernel, Results, each};
+use super::minifloat::Widener;
+use super::wide::{ALL_DIGITS, Double, FEW_DIGITS, Narrowed, UPPER_WORD};
 use crate::backend::cpu::cast::Stage;
 use crate::backend::cpu::simd::{Block, GROUP, LINE, Streaming, in_groups};
 use crate::dtype::DType;
@@ -13,23 +16,25 @@ use core::arch::x86_64::*;
 /// See `Native::convert`.
 ///
 /// # Safety
-/// As there, and the processor must have AVX2 and F16C.
+/// As there, and the processor must have AVX2, F16C and FMA.
 pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
         [] => run(&Verbatim, block, streaming),
-        [Stage::MinifloatToBf16(ref decoder)] => run(decoder, block, streaming),
         [Stage::NarrowClip { size: 2, ref clip }] => run(clip, block, streaming),
+        [Stage::MinifloatToF32(dtype), Stage::F32ToF16] => run(Widener::get(dtype, DType::F16), block, streaming),
+        [Stage::MinifloatToBf16(dtype)] => run(Widener::get(dtype, DType::BF16), block, streaming),
+        [Stage::MinifloatToF32(dtype), ref rest @ ..] => {
+            then_encode(*Widener::get(dtype, DType::BF16), rest, block, streaming)
+        }
         [Stage::F16ToF32, ref rest @ ..] => then_encode(Half, rest, block, streaming),
         [Stage::Bf16ToF32, ref rest @ ..] => then_encode(Brain, rest, block, streaming),
-        [Stage::MinifloatToF32(decoder), ref rest @ ..] => then_encode(decoder, rest, block, streaming),
-        [Stage::IntToF32(dtype @ (DType::I8 | DType::U8)), ref rest @ ..] => {
-            then_encode(Byte { sign: if dtype == DType::I8 { 0x80 } else { 0 } }, rest, block, streaming)
-        }
-        [Stage::F64ToOddF32, ref rest @ ..] => then_encode(Narrowed::<_, true>(Double), rest, block, streaming),
-        [Stage::LongToOddF64(long), Stage::F64ToOddF32, ref rest @ ..] => {
-            then_encode(Narrowed::<_, true>(long), rest, block, streaming)
-        }
-        [Stage::LongToF32(long)] => run(&Chain(Narrowed::<_, false>(long), Single), block, streaming),
+        [Stage::IntToF32(DType::I8), ref rest @ ..] => then_encode(Byte::<true>, rest, block, streaming),
+        [Stage::IntToF32(DType::U8), ref rest @ ..] => then_encode(Byte::<false>, rest, block, streaming),
+        [Stage::F64ToF32] => run(&Chain(Narrowed::<_, ALL_DIGITS>(Double), Single), block, streaming),
+        [Stage::F64ToOddF32, Stage::F32ToF16] => run(&Chain(Narrowed::<_, UPPER_WORD>(Double), Half), block, streaming),
+        [Stage::F64ToOddF32, ref rest @ ..] => encode(Narrowed::<_, FEW_DIGITS>(Double), rest, block, streaming),
+        [Stage::LongToF32(long)] => run(&Chain(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming),
+        [Stage::LongToOddF32(long), ref rest @ ..] => encode(Narrowed::<_, UPPER_WORD>(long), rest, block, streaming),
         _ => then_encode(Single, stages, block, streaming),
     }
 }
@@ -55,6 +60,7 @@ unsafe fn then_encode(decode: impl Decode, mut stages: &[Stage], block: &Block, 
 unsafe fn encode(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
         [] => run(&Chain(decode, Single), block, streaming),
+        [Stage::F32ToF64] => run(&Chain(decode, Double), block, streaming),
         [Stage::F32ToF16] => run(&Chain(decode, Half), block, streaming),
         [Stage::F32ToBf16] => run(&Chain(decode, Brain), block, streaming),
         [Stage::F32ToMinifloat(encoder)] => run(&Chain(decode, encoder), block, streaming),
@@ -71,7 +77,7 @@ unsafe fn run<K: Kernel>(kernel: &K, block: &Block, streaming: Option<Streaming>
     true
 }
 
-#[target_feature(enable = "avx2,f16c")]
+#[target_feature(enable = "avx2,f16c,fma")]
 #[inline(never)]
 unsafe fn groups<K: Kernel>(
     &kernel: &K,
@@ -81,30 +87,34 @@ unsafe fn groups<K: Kernel>(
     streaming: Option<Streaming>,
 ) {
     let [from_size, to_size] = K::SIZES;
-    let mut vectors = [_mm256_setzero_si256(); 4];
-    let Some(streaming) = streaming else {
-        for group in 0..count {
-            kernel.apply(from.add(group * GROUP * from_size).cast(), &mut vectors);
-            for (index, &vector) in vectors[..to_size].iter().enumerate() {
-                _mm256_storeu_si256(to.add(group * to_size + index), vector);
-            }
-        }
-        return;
-    };
+    let mut vectors = [_mm256_setzero_si256(); 8];
     // A turn at one front moves four lines on the wider side, and at least a whole one on the other.
     let turn = (8 / from_size.max(to_size)).max(2);
-    for first in streaming.order(count.div_ceil(turn)) {
-        for group in first * turn..count.min((first + 1) * turn) {
-            let from = from.add(group * GROUP * from_size);
-            kernel.apply(from.cast(), &mut vectors);
-            for line in 0..(GROUP * from_size).div_ceil(LINE) {
-                _mm_prefetch::<_MM_HINT_T0>(
-                    from.wrapping_add(streaming.prefetch_bytes).wrapping_add(line * LINE).cast(),
-                );
+    let mut streamed = 0;
+    if let Some(Streaming { prefetch_bytes, fronts }) = streaming {
+        // An odd distance keeps the fronts out of each other's cache sets.
+        let turns = count / turn / fronts;
+        let apart = if fronts > 1 && turns % 2 == 0 { turns.saturating_sub(1) } else { turns } * turn;
+        for step in (0..apart).step_by(turn) {
+            for first in (0..fronts).map(|front| front * apart + step) {
+                let (from, to) = (from.add(first * GROUP * from_size), to.add(first * to_size));
+                for line in 0..turn * GROUP * from_size / LINE {
+                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(prefetch_bytes).wrapping_add(line * LINE).cast());
+                }
+                for group in 0..turn {
+                    kernel.apply(from.add(group * GROUP * from_size).cast(), &mut vectors);
+                    for (index, &vector) in vectors[..to_size].iter().enumerate() {
+                        _mm256_stream_si256(to.add(group * to_size + index), vector);
+                    }
+                }
             }
-            for (index, &vector) in vectors[..to_size].iter().enumerate() {
-                _mm256_stream_si256(to.add(group * to_size + index), vector);
-            }
+        }
+        streamed = fronts * apart;
+    }
+    for group in streamed..count {
+        kernel.apply(from.add(group * GROUP * from_size).cast(), &mut vectors);
+        for (index, &vector) in vectors[..to_size].iter().enumerate() {
+            _mm256_storeu_si256(to.add(group * to_size + index), vector);
         }
     }
 }
@@ -116,7 +126,7 @@ impl<D: Decode, E: Encode> Kernel for Chain<D, E> {
     const SIZES: [usize; 2] = [D::SIZE, E::SIZE];
 
     #[inline(always)]
-    unsafe fn apply(&self, from: *const __m256i, to: &mut [__m256i; 4]) {
+    unsafe fn apply(&self, from: *const __m256i, to: &mut Results) {
         self.1.encode(self.0.decode(from), to);
     }
 }

@@ -2,11 +2,13 @@
 
 mod direct;
 mod formats;
+mod group;
+mod minifloat;
+mod wide;
 
-use super::{Block, LINE, Native, Simd, Streaming, fill_loop, fill_portable};
+use super::{Block, LINE, Native, Simd, Streaming, baseline};
 use crate::backend::cpu::cast::Stage;
 use core::arch::x86_64::*;
-use core::mem::MaybeUninit;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
@@ -57,27 +59,23 @@ impl Level {
 /// # Safety
 /// `level` must be present.
 #[inline(always)]
-pub(super) unsafe fn fill<T, const N: usize>(
-    level: Level,
-    out: &mut [[MaybeUninit<T>; N]],
-    element: impl Fn(usize, usize) -> T,
-) {
+pub(super) unsafe fn vectorise<T>(level: Level, out: &mut [T], body: impl FnOnce(&mut [T])) {
     #[target_feature(enable = "avx2,f16c,fma")]
-    fn avx2<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: impl Fn(usize, usize) -> T) {
-        fill_loop(out, element);
+    fn avx2<T>(out: &mut [T], body: impl FnOnce(&mut [T])) {
+        body(out);
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl")]
-    fn avx512<T, const N: usize>(out: &mut [[MaybeUninit<T>; N]], element: impl Fn(usize, usize) -> T) {
-        fill_loop(out, element);
+    fn avx512<T>(out: &mut [T], body: impl FnOnce(&mut [T])) {
+        body(out);
     }
 
     // SAFETY: the level has the features that its function enables.
     unsafe {
         match level.fixed() {
-            Level::Portable => fill_portable(out, element),
-            Level::Avx2 => avx2(out, element),
-            Level::Avx512 => avx512(out, element),
+            Level::Portable => baseline(out, body),
+            Level::Avx2 => avx2(out, body),
+            Level::Avx512 => avx512(out, body),
         }
     }
 }
@@ -106,6 +104,22 @@ impl Native for Simd {
         unsafe { if self.has_avx2() { stream(from, to, bytes) } else { to.copy_from_nonoverlapping(from, bytes) } }
     }
 
+    #[cfg(feature = "std")]
+    unsafe fn stream_rows(self, rows: &super::Rows, ahead: &mut [super::Lookahead]) {
+        #[target_feature(enable = "avx2")]
+        unsafe fn stream_rows(rows: &super::Rows, ahead: &mut [super::Lookahead]) {
+            // SAFETY: the caller vouches for the rows.
+            rows.for_each(ahead, |from, to, bytes| unsafe { stream(from, to, bytes) });
+        }
+        // SAFETY: as above, and the level has the instructions.
+        unsafe {
+            match self.has_avx2() {
+                true => stream_rows(rows, ahead),
+                false => rows.for_each(ahead, |from, to, bytes| self.stream(from, to, bytes)),
+            }
+        }
+    }
+
     fn fence(self) {
         // SAFETY: SSE is part of the target.
         unsafe { _mm_sfence() }
@@ -118,19 +132,20 @@ impl Native for Simd {
     }
 
     #[cfg(feature = "std")]
-    unsafe fn transpose(self, matrix: super::Transposition) -> bool {
+    unsafe fn transpose(self, matrix: &super::Transposition, ahead: &mut super::Lookahead) -> bool {
         #[target_feature(enable = "avx2")]
-        unsafe fn transpose(matrix: super::Transposition) -> bool {
+        unsafe fn transpose(matrix: &super::Transposition, ahead: &mut super::Lookahead) -> bool {
             // SAFETY: the caller vouches for the memory.
-            unsafe { matrix.run::<__m256i>() || matrix.run::<__m128i>() }
+            unsafe { matrix.run::<__m256i, LINE>(ahead) || matrix.run::<__m128i, 16>(ahead) }
         }
         // SAFETY: as above, and the level has the instructions.
-        self.has_avx2() && unsafe { transpose(matrix) }
+        self.has_avx2() && unsafe { transpose(matrix, ahead) }
     }
 }
 
 /// Only whole lines are streamed: a part of one would cost more than the read that streaming saves.
 #[target_feature(enable = "avx2")]
+#[inline]
 unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
     let head = (to.addr().wrapping_neg() % LINE).min(bytes);
     let lines = (bytes - head) / LINE;
@@ -143,22 +158,37 @@ unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
             }
         }
         if lines * LINE < bytes {
-            to.copy_from_nonoverlapping(from, head);
-            to.add(end).copy_from_nonoverlapping(from.add(end), bytes - end);
+            copy_ends(from, to, head, end..bytes);
         }
+    }
+}
+
+#[inline(never)]
+#[cold]
+unsafe fn copy_ends(from: *const u8, to: *mut u8, head: usize, tail: core::ops::Range<usize>) {
+    // SAFETY: both are parts of the caller's ranges.
+    unsafe {
+        to.copy_from_nonoverlapping(from, head);
+        to.add(tail.start).copy_from_nonoverlapping(from.add(tail.start), tail.len());
     }
 }
 
 #[cfg(feature = "std")]
 macro_rules! lanes {
-    ($vector:ty, $count:literal, |$from:ident, $apart:pat_param| $load:expr, $($size:pat => $low:ident $high:ident),+) => {
+    ($vector:ty, $count:literal, |$at:ident, $apart:pat_param, $self:ident| $load:expr, $store:expr, $($size:pat => $low:ident $high:ident),+) => {
         impl super::transpose::Lanes for $vector {
             const COUNT: usize = $count;
 
             #[inline(always)]
-            unsafe fn load($from: *const u8, $apart: isize) -> Self {
+            unsafe fn load($at: *const u8, $apart: isize) -> Self {
                 // SAFETY: the caller vouches for the memory and the instruction set.
                 unsafe { $load }
+            }
+
+            #[inline(always)]
+            unsafe fn store($self, $at: *mut u8, $apart: isize) {
+                // SAFETY: as above.
+                unsafe { $store }
             }
 
             #[inline(always)]
@@ -175,11 +205,13 @@ macro_rules! lanes {
 }
 
 #[cfg(feature = "std")]
-lanes!(__m128i, 1, |from, _| _mm_loadu_si128(from.cast()),
+lanes!(__m128i, 1, |at, _, self| _mm_loadu_si128(at.cast()), _mm_storeu_si128(at.cast(), self),
     1 => _mm_unpacklo_epi8 _mm_unpackhi_epi8, 2 => _mm_unpacklo_epi16 _mm_unpackhi_epi16,
     4 => _mm_unpacklo_epi32 _mm_unpackhi_epi32, _ => _mm_unpacklo_epi64 _mm_unpackhi_epi64);
 
 #[cfg(feature = "std")]
-lanes!(__m256i, 2, |from, apart| _mm256_loadu2_m128i(from.offset(apart).cast(), from.cast()),
+lanes!(__m256i, 2, |at, apart, self|
+    _mm256_loadu2_m128i(at.offset(apart).cast(), at.cast()),
+    _mm256_storeu2_m128i(at.offset(apart).cast(), at.cast(), self),
     1 => _mm256_unpacklo_epi8 _mm256_unpackhi_epi8, 2 => _mm256_unpacklo_epi16 _mm256_unpackhi_epi16,
     4 => _mm256_unpacklo_epi32 _mm256_unpackhi_epi32, _ => _mm256_unpacklo_epi64 _mm256_unpackhi_epi64);
