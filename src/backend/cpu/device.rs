@@ -59,7 +59,7 @@ impl Backend for Cpu {
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
         refuse_custom_steps(job.kernel)?;
         // SAFETY: the caller keeps the job's promises.
-        unsafe { super::loops::run(&Engine::get(), job) }
+        unsafe { super::loops::run(Engine::get(), job) }
     }
 
     unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {

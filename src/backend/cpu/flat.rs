@@ -36,7 +36,30 @@ impl<'a> Pass<'a> {
     /// # Safety
     /// Both pointers must be aligned and hold `len` elements of the route's types, an even number if either is packed.
     /// They must not overlap, unless they are equal and the result is no wider than the source.
+    #[inline]
     pub unsafe fn run(&self, engine: &Engine, len: usize) {
+        let (bytes, policy) = (self.bytes(len).iter().sum::<usize>(), &engine.policy);
+        // SAFETY: passed on from the caller.
+        unsafe {
+            // Cutting up the work would cost a short slice as much as doing it.
+            match self.from != self.to && bytes < policy.parallel_from_bytes.min(policy.stream_from_bytes) {
+                true => self.run_range(engine, 0..len, false, false),
+                false => self.run_shared(engine, len),
+            }
+        }
+    }
+
+    /// [`Self::run`] on the process's own engine.
+    pub unsafe fn run_here(&self, len: usize) {
+        #[cfg(feature = "std")]
+        let engine = Engine::get();
+        #[cfg(not(feature = "std"))]
+        let engine = &Engine::fixed();
+        // SAFETY: passed on from the caller.
+        unsafe { self.run(engine, len) }
+    }
+
+    unsafe fn run_shared(&self, engine: &Engine, len: usize) {
         /// Whole lines on both sides.
         const GRAIN: usize = 2 * LINE;
         let (in_place, [read, written]) = (self.from == self.to, self.bytes(GRAIN));

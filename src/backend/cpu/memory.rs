@@ -143,7 +143,7 @@ impl Drop for HostBuffer {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let allocation = unsafe { ManuallyDrop::take(&mut self.allocation) };
-        let policy = Engine::get().policy;
+        let policy = &Engine::get().policy;
         if allocation.capacity() >= policy.cached_from_bytes {
             let evicted = Cache::shared().put(allocation, policy.cache_bytes);
             drop(evicted);

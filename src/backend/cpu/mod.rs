@@ -41,17 +41,19 @@ pub(crate) struct Engine {
 impl Engine {
     /// The process's own, from the processor and the environment, which are looked at once.
     #[cfg(feature = "std")]
-    pub fn get() -> Self {
+    #[inline]
+    pub fn get() -> &'static Self {
         static ENGINE: std::sync::OnceLock<Engine> = std::sync::OnceLock::new();
-        *ENGINE.get_or_init(|| {
+        ENGINE.get_or_init(|| {
             let ceiling = crate::settings::variable("CASTIRON_SIMD");
             let simd = ceiling.map_or_else(Simd::best, |name| Simd::at_most(&name.to_string_lossy()));
             Self { simd, policy: Policy::new(crate::settings::tuned) }
         })
     }
 
+    /// What the build's target guarantees.
     #[cfg(not(feature = "std"))]
-    pub fn get() -> Self {
+    pub fn fixed() -> Self {
         Self { simd: Simd::best(), policy: Policy::new(|_, default| default) }
     }
 }

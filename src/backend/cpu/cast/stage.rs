@@ -125,7 +125,8 @@ impl Stage {
                 Self::IntToF64 { signed } => {
                     with_type!(signed, T: [true => i32, false => u32] map!(block, |x: T| f64::from(x)))
                 }
-                Self::LongToF32(long) => map!(block, |x: u64| long.to_odd_f64(x) as f32),
+                Self::LongToF32(long @ Long { sign: 0 }) => map!(block, |x: u64| long.to_odd_f64(x) as f32),
+                Self::LongToF32(_) => map!(block, |x: i64| x as f32),
                 Self::LongToF64(long) => map!(block, |x: u64| long.to_f64(x)),
                 Self::LongToOddF32(long) => map!(block, |x: u64| float::f64_to_odd_f32(long.to_odd_f64(x).to_bits())),
                 Self::LongToOddF64(long) => map!(block, |x: u64| long.to_odd_f64(x)),

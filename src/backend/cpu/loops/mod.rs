@@ -36,6 +36,8 @@ struct Task<'a> {
     /// The job only copies its one transposed input, so tiles need not go through the evaluator.
     is_transposition: bool,
     streams: bool,
+    /// Blocks are parts of a row, on which all operands are contiguous whole bytes. There is one output.
+    has_plain_rows: bool,
 }
 
 // SAFETY: only the addresses are not `Sync`. Threads write disjoint tiles through them.
@@ -95,6 +97,10 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         false => engine.policy.block_len,
     };
     let is_unpacked_and_apart = inputs == 1 && !in_place && plan.tracks.iter().all(|track| track.bits >= 8);
+    let tiling = Tiling::new(plan, &engine.policy, block_len);
+    let is_plain_row = |track: &Track| {
+        (track.access == Access::Contiguous && track.bits >= 8) || (track.bits != 0 && is_uniform(track))
+    };
     let task = Task {
         engine,
         plan,
@@ -102,7 +108,10 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         is_transposition: schedule.is_identity() && inputs == 1 && plan.tracks[0].access == Access::Transposed,
         route: route.map(|(route, _)| route).filter(|route| is_unpacked_and_apart && route.is_native(engine.simd)),
         schedule: &schedule,
-        tiling: Tiling::new(plan, &engine.policy, block_len),
+        has_plain_rows: tiling.block[..2] == [1, 1]
+            && plan.outputs().len() == 1
+            && plan.tracks.iter().all(is_plain_row),
+        tiling,
         is_large,
         in_place,
         streams: is_large && !in_place,

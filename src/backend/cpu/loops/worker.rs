@@ -11,6 +11,7 @@ use crate::backend::cpu::memory::try_vec;
 use crate::backend::cpu::simd::{LINE, Lookahead, Native, Rows};
 use crate::error::Result;
 use crate::plan::{Access, Track};
+use smallvec::SmallVec;
 use std::{mem::MaybeUninit, ops::Range};
 
 #[repr(C, align(64))]
@@ -31,6 +32,8 @@ struct Operand<'a> {
     staging: Vec<Line>,
     /// What a source's register holds. A broadcast row need not be gathered again.
     held: Option<(Window, Extent)>,
+    /// It is a source that comes from memory along the rows, each element once.
+    prefetches: bool,
 }
 
 impl<'a> Operand<'a> {
@@ -43,7 +46,9 @@ impl<'a> Operand<'a> {
             0
         };
         let staging = try_vec((staged * home.size()).div_ceil(LINE), || Line(MaybeUninit::uninit()))?;
-        Ok(Self { number, track, base, tile: home, home, window: home, staging, held: None })
+        let is_read_once = track.bits != 0 && track.access == Access::Contiguous && !track.strides.contains(&0);
+        let prefetches = task.is_large && !task.is_tiled() && is_read_once;
+        Ok(Self { prefetches, number, track, base, tile: home, home, window: home, staging, held: None })
     }
 
     fn is_staged(&self) -> bool {
@@ -159,6 +164,11 @@ impl<'a> Worker<'a> {
         for plane in (0..strip[0]).step_by(block[0]) {
             for row in (0..strip[1]).step_by(block[1]) {
                 let mut corner = [plane, row, 0];
+                if self.task.has_plain_rows {
+                    // SAFETY: the row lies within the strip.
+                    unsafe { self.run_plain_row(corner, strip[2]) };
+                    continue;
+                }
                 while corner[2] < strip[2] {
                     let columns = if aligns {
                         to_line_end(lead.moved(corner).address(), lead.size(), block[2])
@@ -173,6 +183,40 @@ impl<'a> Worker<'a> {
         }
     }
 
+    /// [`Self::run_block`] along a row, without the cost of windows.
+    unsafe fn run_plain_row(&mut self, corner: Extent, row_len: usize) {
+        let (task, simd, block_len) = (self.task, self.task.engine.simd, self.task.tiling.block[2]);
+        let locate = |operand: &Operand<'_>| (operand.window.moved(corner).address(), operand.window.size());
+        let sources: SmallVec<[_; 4]> =
+            self.sources.iter().map(|source| (source.number, locate(source), source.prefetches)).collect();
+        let (output, size) = locate(&self.outputs[0]);
+        let mut done = 0;
+        while done < row_len {
+            let to = output.wrapping_add(done * size);
+            let len = (row_len - done).min(if task.streams { to_line_end(to, size, block_len) } else { block_len });
+            for &(number, (start, size), prefetches) in &sources {
+                let block = start.wrapping_add(done * size);
+                if prefetches {
+                    prefetch(simd, block.wrapping_add(task.engine.policy.prefetch_bytes), len * size);
+                }
+                self.evaluator.set_source(number, block);
+            }
+            if !task.streams && !task.in_place {
+                self.evaluator.offer_target(0, Some(to));
+            }
+            // SAFETY: the block lies within the row, and is computed straight into the output only if that is no input.
+            unsafe {
+                self.evaluator.run(len);
+                match self.evaluator.output(0) {
+                    result if result == to => {}
+                    result if task.streams => simd.stream(result, to, len * size),
+                    result => to.copy_from_nonoverlapping(result, len * size),
+                }
+            }
+            done += len;
+        }
+    }
+
     #[inline(always)]
     unsafe fn run_block(&mut self, corner: Extent, extent: Extent) {
         let (task, simd, len) = (self.task, self.task.engine.simd, extent[0] * extent[1] * extent[2]);
@@ -181,7 +225,7 @@ impl<'a> Worker<'a> {
         unsafe {
             for (source, register) in self.sources.iter_mut().zip(&mut self.registers) {
                 let window = source.window.moved(corner);
-                if task.is_large && !task.is_tiled() && window.bits != 0 && window.strides[2] == 1 {
+                if source.prefetches {
                     prefetch(
                         simd,
                         window.address().wrapping_add(task.engine.policy.prefetch_bytes),

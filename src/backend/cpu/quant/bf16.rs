@@ -78,8 +78,8 @@ unsafe fn find_peaks(values: *const [__m256i; 2], blocks: usize, peaks: *mut u32
 #[target_feature(enable = "avx2")]
 unsafe fn encode(kernel @ Mx(format): Mx, Block { simd, args, out, len }: Block, ahead: usize, streams: bool) {
     let (values, scales, codes) = (args[0].cast::<[__m256i; 2]>(), args[1], out.cast::<__m256i>());
-    let halves = |value: u32| _mm256_set1_epi16(value as i16);
-    let (sign_bit, max_code) = (_mm256_set1_epi8(format.sign_bit() as i8), _mm256_set1_epi8(format.max_code() as i8));
+    let (halves, bytes) = (|value: u32| _mm256_set1_epi16(value as i16), |value: u32| _mm256_set1_epi8(value as i8));
+    let (sign_bit, max_code) = (bytes(format.sign_bit() as u32), bytes(format.max_code() as u32));
     // Lowered by the scale less this, an exponent is 0 for what rounds to zero, and `least_normal` where normals start.
     let (least_scale, least_normal) = (u32::from(kernel.least_scale()), format.mantissa_bits + 2);
     let powers = _mm256_set1_epi64x(i64::from_le_bytes([0, 1, 2, 4, 8, 16, 0, 0]));
@@ -88,18 +88,33 @@ unsafe fn encode(kernel @ Mx(format): Mx, Block { simd, args, out, len }: Block,
         let ([a, b], scale) = unsafe { (values.add(block).read_unaligned(), u32::from(scales.add(block).read())) };
         simd.prefetch(values.wrapping_add(block).wrapping_byte_add(ahead).cast());
         let lowering = halves(scale.saturating_sub(least_scale) << 7);
-        let magnitude_code = |x| {
-            let lowered = _mm256_subs_epu16(_mm256_and_si256(x, halves(0x7fff)), lowering);
+        let lowered = [
+            _mm256_subs_epu16(_mm256_and_si256(a, halves(0x7fff)), lowering),
+            _mm256_subs_epu16(_mm256_and_si256(b, halves(0x7fff)), lowering),
+        ];
+        // The multiplication rounds ties up, so an even code first loses one.
+        let rounded = |fixed, unit: u32| {
+            let is_even = _mm256_cmpeq_epi16(_mm256_and_si256(fixed, halves(unit)), halves(0));
+            _mm256_mulhrs_epi16(_mm256_add_epi16(fixed, is_even), halves((1 << 15) / unit))
+        };
+        let any_code = |lowered| {
             let exponent = _mm256_min_epu16(_mm256_and_si256(lowered, halves(0x7f80)), halves(least_normal << 7));
             // What is left of the exponent stands above the mantissa, with the hidden bit. Shifted by the part that
             // was taken, that is the code with 8 bits of fraction.
             let rest = _mm256_add_epi16(_mm256_sub_epi16(lowered, exponent), halves(1 << 7));
-            let fixed = _mm256_mullo_epi16(rest, _mm256_shuffle_epi8(powers, _mm256_srli_epi16::<7>(exponent)));
-            // The multiplication rounds ties up, so an even code first loses one.
-            let is_even = _mm256_cmpeq_epi16(_mm256_and_si256(fixed, halves(1 << 8)), halves(0));
-            _mm256_mulhrs_epi16(_mm256_add_epi16(fixed, is_even), halves(1 << 7))
+            rounded(_mm256_mullo_epi16(rest, _mm256_shuffle_epi8(powers, _mm256_srli_epi16::<7>(exponent))), 1 << 8)
         };
-        let magnitudes = _mm256_min_epu8(_mm256_packus_epi16(magnitude_code(a), magnitude_code(b)), max_code);
+        // A block of fp8 seldom has a subnormal, and the rest take half the work.
+        let without_subnormals = || {
+            let (unit, binade) = (1 << 7 >> format.mantissa_bits, 1 << format.mantissa_bits);
+            let raised = _mm256_packus_epi16(rounded(lowered[0], unit), rounded(lowered[1], unit));
+            let span = (least_normal - 1) * binade;
+            let is_subnormal = _mm256_cmpgt_epi8(bytes(0x80 + span), _mm256_add_epi8(raised, bytes(0x80 - binade)));
+            (_mm256_movemask_epi8(is_subnormal) == 0).then(|| _mm256_subs_epu8(raised, bytes(span)))
+        };
+        let magnitudes = if format.exponent_bits >= 4 { without_subnormals() } else { None };
+        let magnitudes = magnitudes.unwrap_or_else(|| _mm256_packus_epi16(any_code(lowered[0]), any_code(lowered[1])));
+        let magnitudes = _mm256_min_epu8(magnitudes, max_code);
         let signs = _mm256_and_si256(_mm256_cmpgt_epi8(halves(0), _mm256_packs_epi16(a, b)), sign_bit);
         // Packing works within 128-bit halves; this puts the quarters back in order.
         let ordered = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_or_si256(magnitudes, signs));

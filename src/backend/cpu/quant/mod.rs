@@ -27,7 +27,7 @@ type Pair = [usize; 2];
 
 /// What the threads of a job share.
 struct Task<'a> {
-    engine: Engine,
+    engine: &'a Engine,
     grouping: &'a Grouping,
     /// One for each track, and null where it has no memory.
     bases: SmallVec<[*mut u8; 6]>,
@@ -36,7 +36,9 @@ struct Task<'a> {
     encode: Route,
     scaler: Scaler,
     from_bf16: Option<bf16::Mx>,
-    /// Either one piece, or one group that takes several.
+    /// The source is `from_bf16`'s input as it lies, and a unit is several pieces for that to take at once.
+    is_plain_mx: bool,
+    /// Otherwise either one piece, or one group that takes several.
     unit: Pair,
     piece: Pair,
     /// Too large for the caches.
@@ -83,15 +85,24 @@ impl Quantizer for Cpu {
         let cast = |from, to, mode| Route::cast(from, to, Conversion::new(from, to, mode));
         let positions = job.memory.len() - SOURCES - job.kernel.input_dtypes().count();
         let dtype = job.kernel.node(job.kernel.outputs[0]).dtype;
+        let (schedule, from_bf16) = (
+            Schedule::new(job.kernel, job.scalars, positions, &|_| None),
+            bf16::Mx::new(engine.simd, dtype, job.recipe),
+        );
+        let is_plain_mx =
+            from_bf16.is_some() && schedule.is_identity() && piece[0] == 1 && grouping.columns.strides[SOURCES] == 1;
+        // A register holds this many of its results.
+        let unit = if is_plain_mx { [1, 4 * piece[1]] } else { unit };
         let task = Task {
             engine,
             grouping,
             bases: job.memory.iter().map(base).collect::<Result<_>>()?,
-            schedule: Schedule::new(job.kernel, job.scalars, positions, &|_| None),
+            schedule,
             widen: cast(dtype, DType::F32, Mode::new()),
             encode: cast(DType::F32, job.recipe.element, Mode::SATURATE),
             scaler: Scaler::new(job.recipe, given),
-            from_bf16: bf16::Mx::new(engine.simd, dtype, job.recipe),
+            from_bf16,
+            is_plain_mx,
             unit,
             piece,
             is_large,

@@ -120,6 +120,8 @@ impl<'a> Worker<'a> {
             unsafe {
                 if !task.rule().has_groups() {
                     peak = peak.max(self.without_groups(unit));
+                } else if task.is_plain_mx {
+                    self.plain_mx(unit);
                 } else if task.unit == task.piece && task.grouping.rows.group == 1 {
                     self.small_groups(unit);
                 } else {
@@ -148,6 +150,20 @@ impl<'a> Worker<'a> {
             }
             self.encode(piece);
             if rule == Rule::Multiply { self.peak(all) } else { 0 }
+        }
+    }
+
+    /// The unit is part of one row.
+    unsafe fn plain_mx(&mut self, unit: Piece) {
+        let Piece { corner: [row, column], extent: [_, len] } = unit;
+        let groups = Piece { corner: [row, column / BLOCK_LEN], extent: [1, len / BLOCK_LEN] };
+        let (kernel, values) =
+            (self.task.from_bf16.filter(|_| len % BLOCK_LEN == 0), self.windows[SOURCES].moved([0, row, column]));
+        // SAFETY: see above.
+        unsafe {
+            if !kernel.is_some_and(|kernel| self.try_bf16(kernel, values.address(), unit, groups)) {
+                unit.cut(self.task.piece).for_each(|piece| self.small_groups(piece));
+            }
         }
     }
 
@@ -199,7 +215,7 @@ impl<'a> Worker<'a> {
             let home = self.home_of(piece);
             let out = home.unwrap_or(self.register(Use::Codes));
             let block = Block { simd: task.engine.simd, args: [values, scales, scales], out, len: piece.len() };
-            kernel.encode(block, 2 * task.engine.policy.prefetch_bytes, task.is_large && home.is_some());
+            kernel.encode(block, size_of::<u16>() * piece.len(), task.is_large && home.is_some());
             self.write_codes(piece, out);
         }
         true

@@ -33,7 +33,10 @@ pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<
         [Stage::F64ToF32] => run(&Chain(Narrowed::<_, ALL_DIGITS>(Double), Single), block, streaming),
         [Stage::F64ToOddF32, Stage::F32ToF16] => run(&Chain(Narrowed::<_, UPPER_WORD>(Double), Half), block, streaming),
         [Stage::F64ToOddF32, ref rest @ ..] => encode(Narrowed::<_, FEW_DIGITS>(Double), rest, block, streaming),
-        [Stage::LongToF32(long)] => run(&Chain(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming),
+        // In the cache, the scalar instruction for `i64` is faster.
+        [Stage::LongToF32(long)] if long.sign == 0 || streaming.is_some() => {
+            run(&Chain(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming)
+        }
         [Stage::LongToOddF32(long), ref rest @ ..] => encode(Narrowed::<_, UPPER_WORD>(long), rest, block, streaming),
         _ => then_encode(Single, stages, block, streaming),
     }

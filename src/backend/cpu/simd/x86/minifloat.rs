@@ -27,10 +27,12 @@ impl Encode for Encoder {
         });
         let [low, high] = each!(i in [0, 2] => _mm256_srl_epi16(_mm256_packs_epi32(scaled[i], scaled[i + 1]), _mm_cvtsi32_si128(spare as i32)));
         let magnitudes = _mm256_min_epu8(_mm256_packus_epi16(low, high), bytes(self.overflowed));
-        // Where there is no −0, the sign bit of a zero is cleared.
-        let sign_bits =
-            _mm256_sign_epi8(bytes(self.sign_bit), _mm256_or_si256(magnitudes, bytes(1 - self.least_signed)));
-        let mut codes = _mm256_or_si256(magnitudes, _mm256_and_si256(sign_bits, _mm256_cmpgt_epi8(words(0), signs)));
+        let sign_bits = _mm256_and_si256(_mm256_cmpgt_epi8(words(0), signs), bytes(self.sign_bit));
+        let mut codes = _mm256_or_si256(magnitudes, sign_bits);
+        if self.least_signed != 0 {
+            // This clears the sign of a zero.
+            codes = _mm256_or_si256(magnitudes, _mm256_sign_epi8(sign_bits, magnitudes));
+        }
         if let Some(nans) = nans {
             codes = _mm256_blendv_epi8(codes, bytes(self.nan_code), nans);
         }
