@@ -79,7 +79,11 @@ fn every_input_and_element_type() {
 /// Each 16-bit pattern, in blocks whose peaks put it at every distance below their scale.
 #[test]
 fn every_bf16_under_a_range_of_scales() {
-    for (distance, element) in (0..20u16).zip([F8E4M3, F8E5M2, F6E2M3, F6E3M2, F4E2M1].into_iter().cycle()) {
+    let in_turns = (0..20u16).zip([F8E4M3, F8E5M2, F6E2M3, F6E3M2, F4E2M1].into_iter().cycle());
+    // These lie around the subnormals, where the CPU changes its method.
+    let near_subnormals =
+        (13..20).map(|distance| (distance, F8E4M3)).chain((27..34).map(|distance| (distance, F8E5M2)));
+    for (distance, element) in in_turns.chain(near_subnormals) {
         let block = |first: u16| {
             let peak = ((first & 0x7fff) + 15).saturating_add(distance * 131).min(0x7f80);
             (0..16).flat_map(move |index| [first + index, peak]).map(bf16::from_bits)

@@ -1,9 +1,9 @@
 //! One route over contiguous memory, without allocating.
 
-use super::cast::{Register, Route};
+use super::cast::{Register, Route, Stage};
 use super::policy::MAX_BLOCK_LEN;
 use super::simd::{Block, LINE, Native, Simd, Streaming};
-use super::{Engine, noise, packing};
+use super::{Engine, noise};
 use core::{convert::Infallible, mem::MaybeUninit, ops::Range};
 
 /// A cast or a clip of contiguous elements.
@@ -112,7 +112,7 @@ impl<'a> Pass<'a> {
         let block_len = match streaming {
             Some(_) => policy.stream_block_len(read_bits, written_bits),
             None if needs_registers => policy.block_len,
-            None => range.len(),
+            None => range.len().max(1),
         };
         let block_len = block_len.next_multiple_of(2);
         // The first block is shorter by this much, so that the next ones write whole lines.
@@ -132,7 +132,7 @@ impl<'a> Pass<'a> {
             // SAFETY: the block lies within the range, and goes through a register whenever it overlaps its source.
             unsafe {
                 if unpacks {
-                    packing::unpack(simd, from, unpacked, len / 2);
+                    Stage::Unpack.run(&Block::unary(simd, from, unpacked, len / 2));
                     from = unpacked;
                 }
                 let noise = self.noise.map_or(from, |[seed, first]| {
@@ -142,7 +142,7 @@ impl<'a> Pass<'a> {
                 self.route.run(Block { simd, args: [from, noise, from], out, len }, &mut spare);
                 if packs {
                     out = if streams { repacked } else { to };
-                    packing::pack(simd, result.as_mut_ptr(), out, len / 2);
+                    Stage::Pack.run(&Block::unary(simd, result.as_mut_ptr(), out, len / 2));
                 }
                 if streams {
                     simd.stream(out, to, written);

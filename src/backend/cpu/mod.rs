@@ -1,7 +1,7 @@
 //! The CPU back end. Its layers, from the bottom:
 //!
 //! - `simd`: instruction sets, and the loop that the compiler vectorises for each.
-//! - `cast`, `packing`, `noise` and `fused`: kernels on one cache-sized block.
+//! - `cast`, `noise` and `fused`: kernels on one cache-sized block.
 //! - `flat` and `loops`: walk memory in blocks, on the threads of `threads`, as `policy` says.
 //! - `device` and `memory`: the `Backend`.
 
@@ -16,7 +16,6 @@ pub(crate) mod loops;
 #[cfg(feature = "std")]
 mod memory;
 pub(crate) mod noise;
-mod packing;
 pub(crate) mod policy;
 #[cfg(feature = "std")]
 mod quant;

@@ -119,10 +119,16 @@ pub(crate) fn scale_to_f32(code: u8) -> u32 {
     u32::from(code) << 23 | u32::from((code == 0) | (code == 255)) << 22
 }
 
-/// Rounds to odd at 13 digits. That is two more than `f16` has, so the next rounding is as good as the only one,
-/// and few enough for `f32` to hold wherever `bf16` is not zero.
+/// Rounds to odd at 22 digits, so that rounding to 20 or fewer is as good as the only rounding. `f32`'s subnormals
+/// cannot hold that many.
 #[inline(always)]
 pub(crate) fn f64_to_odd_f32(bits: u64) -> f32 {
+    f64::from_bits(sticky(bits, (1 << 31) - 1)) as f32
+}
+
+/// The same at 13 digits, which `f32` holds wherever `bf16` is not zero.
+#[inline(always)]
+pub(crate) fn f64_to_coarse_f32(bits: u64) -> f32 {
     f64::from_bits(sticky(bits, (1 << 40) - 1)) as f32
 }
 

@@ -6,34 +6,28 @@ use crate::dtype::IntFormat;
 
 const SIGN: u64 = 1 << 63;
 
-/// Truncates and clamps to an integer format that `i32` holds, and whose limits the float holds.
+/// Truncates and clamps to an integer of up to 16 bits.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Truncator<F> {
-    pub least: F,
-    pub greatest: F,
+pub(crate) struct Truncator {
+    pub least: f32,
+    pub greatest: f32,
     pub mask: i32,
 }
 
-macro_rules! truncator {
-    ($float:ty) => {
-        impl Truncator<$float> {
-            pub fn new(int: IntFormat) -> Self {
-                Self { least: -(int.min_magnitude() as $float), greatest: int.max() as $float, mask: int.mask() as i32 }
-            }
+impl Truncator {
+    pub fn new(int: IntFormat) -> Self {
+        Self { least: -(int.min_magnitude() as f32), greatest: int.max() as f32, mask: int.mask() as i32 }
+    }
 
-            #[inline(always)]
-            pub fn truncate(self, x: $float) -> i32 {
-                let x = if x.is_nan() { 0.0 } else { x };
-                let x = if x > self.least { x } else { self.least };
-                let x = if x < self.greatest { x } else { self.greatest };
-                // SAFETY: `x` lies between the limits of a format that `i32` holds.
-                (unsafe { x.to_int_unchecked::<i32>() }) & self.mask
-            }
-        }
-    };
+    #[inline(always)]
+    pub fn truncate(self, x: f32) -> i32 {
+        let x = if x.is_nan() { 0.0 } else { x };
+        let x = if x > self.least { x } else { self.least };
+        let x = if x < self.greatest { x } else { self.greatest };
+        // SAFETY: `x` lies between the limits of a format that `i32` holds.
+        (unsafe { x.to_int_unchecked::<i32>() }) & self.mask
+    }
 }
-truncator!(f32);
-truncator!(f64);
 
 /// Rust's `as`, which the compiler does not vectorise.
 macro_rules! saturating {
@@ -50,6 +44,7 @@ macro_rules! saturating {
 }
 saturating!(f32_to_i32, f32, i32);
 saturating!(f32_to_u32, f32, u32);
+saturating!(f64_to_i32, f64, i32);
 saturating!(f64_to_u32, f64, u32);
 
 /// Exact, or rounded to odd with 16 digits or more.
@@ -104,6 +99,13 @@ impl Long {
     pub fn to_odd_f64(self, bits: u64) -> f64 {
         let is_small = bits.wrapping_add(self.sign >> 11) >> 53 == 0;
         self.to_f64(sticky(bits, if is_small { 0 } else { 0x7ff }))
+    }
+
+    /// The nearest `i32`.
+    #[inline(always)]
+    pub fn capped(self, bits: u64) -> i32 {
+        let signed = if self.sign == 0 { bits.min(SIGN - 1) } else { bits } as i64;
+        signed.clamp(i32::MIN.into(), i32::MAX.into()) as i32
     }
 
     /// With any rounding.

@@ -153,12 +153,10 @@ impl Route {
                     return;
                 }
                 if index + 1 == stages.len() {
-                    return stage.run(block);
+                    return stage.run_portably(block);
                 }
                 block.out = spare[index % 2].as_mut_ptr();
-                if !simd.convert(&stages[index..=index], block, None) {
-                    stage.run(block);
-                }
+                stage.run(block);
                 block.args[0] = block.out;
             }
         }
@@ -243,20 +241,16 @@ impl Route {
             }
             (Format::Int(IntFormat { bits: 32, .. }), DType::F32) if !rounds => self.push(Stage::IntToF32(from)),
             (Format::Int(int @ IntFormat { bits: 64, .. }), _) if !rounds => {
-                self.push(Stage::LongToOddF32(Long::new(int)));
+                let long = Long::new(int);
+                self.push(if has_f32_range(to) { Stage::LongToOddF32(long) } else { Stage::LongToCappedF32(long) });
                 self.encode(DType::F32, to, overflow);
             }
             (Format::Int(IntFormat { bits: 32, signed }), _) if !rounds && to != DType::F64 => {
-                self.push(Stage::IntToOddF32 { signed });
+                // `f32` rounds only what overflows a float of less range anyway.
+                self.push(if has_f32_range(to) { Stage::IntToOddF32 { signed } } else { Stage::IntToF32(from) });
                 self.encode(DType::F32, to, overflow);
             }
             (Format::Float(_), DType::BF16) if from.size() == 1 => self.push(Stage::MinifloatToBf16(from)),
-            // These reach no further than 32 bits, which take less work.
-            (Format::Float(_), DType::I64 | DType::U64) if !from.format().has_infinity() => {
-                let word = if to == DType::I64 { DType::I32 } else { DType::U32 };
-                self.through_pivot(from, word, conversion);
-                self.resize(word, to);
-            }
             _ => {
                 let pivot = self.decode(from);
                 if stochastic && (pivot, to) == (DType::F32, DType::BF16) {
@@ -298,30 +292,29 @@ impl Route {
     fn encode(&mut self, pivot: DType, to: DType, overflow: Overflow) {
         let stage = match (pivot, to, to.format()) {
             _ if pivot == to => return,
-            (DType::F32, ..) if to.size() == 8 => {
-                self.push(Stage::F32ToF64);
-                return self.encode(DType::F64, to, overflow);
-            }
+            (DType::F32, DType::F64, _) => Stage::F32ToF64,
+            (DType::F32, _, Format::Int(int @ IntFormat { bits: 64, .. })) => Stage::F32ToLong(Long::new(int)),
             (DType::F64, DType::F32, _) => Stage::F64ToF32,
-            (DType::F64, DType::U32, _) => Stage::F64ToU32,
-            (DType::F64, _, Format::Int(int)) if int.bits == 64 => Stage::F64ToLong(Long::new(int)),
-            (DType::F64, _, Format::Int(int)) => {
-                self.push(Stage::F64ToI32(Truncator::<f64>::new(int)));
-                return self.resize(DType::I32, to);
-            }
+            (DType::F64, _, Format::Int(int @ IntFormat { bits: 64, .. })) => Stage::F64ToLong(Long::new(int)),
+            (DType::F64, _, Format::Int(IntFormat { bits: 32, signed })) => Stage::F64ToInt { signed },
             (DType::F64, ..) => {
-                self.push(Stage::F64ToOddF32);
+                self.push(if has_f32_range(to) { Stage::F64ToCoarseF32 } else { Stage::F64ToOddF32 });
                 return self.encode(DType::F32, to, overflow);
             }
             (_, DType::F16, _) => Stage::F32ToF16,
             (_, DType::BF16, _) => Stage::F32ToBf16,
             (.., Format::Float(float)) => Stage::F32ToMinifloat(Encoder::new(float, overflow)),
             (.., Format::Int(IntFormat { bits: 32, signed })) => Stage::F32ToInt { signed },
-            (.., Format::Int(int)) => Stage::F32ToNarrowInt { size: to.size(), truncator: Truncator::<f32>::new(int) },
+            (.., Format::Int(int)) => Stage::F32ToNarrowInt { size: to.size(), truncator: Truncator::new(int) },
             _ => Stage::F32ToScale { overflowed: if overflow == Overflow::NonFinite { 255 } else { 254 } },
         };
         self.push(stage);
     }
+}
+
+/// Of the types narrower than `f32`.
+fn has_f32_range(dtype: DType) -> bool {
+    matches!(dtype, DType::BF16 | DType::F8E8M0)
 }
 
 fn is_signed(dtype: DType) -> bool {

@@ -4,7 +4,7 @@ use super::clip::{NarrowClip, clip};
 use super::float::{self, Decoder, Encoder};
 use super::integer::{self, Long, Truncator};
 use super::round::{Bias, Grid};
-use crate::backend::cpu::simd::{Block, map, with_type, with_word};
+use crate::backend::cpu::simd::{Block, Native, map, with_type, with_word};
 use crate::dtype::{DType, FloatFormat};
 use crate::scalar::Overflow;
 
@@ -16,6 +16,10 @@ pub(crate) enum Stage {
         mask: u8,
         sign: u8,
     },
+    /// From a byte of two 4-bit elements to a byte for each. The block counts pairs, which need no alignment.
+    Unpack,
+    /// The reverse, of canonical bytes.
+    Pack,
     /// Whether any bit under `mask` is set, or `always`.
     Truth {
         size: usize,
@@ -38,6 +42,8 @@ pub(crate) enum Stage {
     },
     LongToF32(Long),
     LongToF64(Long),
+    /// For floats that overflow below 2^24.
+    LongToCappedF32(Long),
     LongToOddF32(Long),
     LongToOddF64(Long),
     RoundLongToF64 {
@@ -52,7 +58,10 @@ pub(crate) enum Stage {
     ScaleToF32,
     F32ToF64,
     F64ToF32,
+    /// For integers of up to 16 bits, and floats with fewer exponent bits than `f32`.
     F64ToOddF32,
+    /// For `bf16` and `f8e8m0`.
+    F64ToCoarseF32,
     /// Multiplies an `f32`.
     #[cfg_attr(not(feature = "std"), allow(dead_code))]
     Scale(f32),
@@ -73,14 +82,15 @@ pub(crate) enum Stage {
     },
     F32ToNarrowInt {
         size: usize,
-        truncator: Truncator<f32>,
+        truncator: Truncator,
     },
     F32ToInt {
         signed: bool,
     },
-    /// To an `i32` that holds the code of the integer format.
-    F64ToI32(Truncator<f64>),
-    F64ToU32,
+    F64ToInt {
+        signed: bool,
+    },
+    F32ToLong(Long),
     F64ToLong(Long),
     /// Of one of Rust's own number types, or `f8e8m0`.
     Clip {
@@ -106,13 +116,28 @@ impl Stage {
 
     /// # Safety
     /// The promises of [`Block`], for this stage's types.
+    #[inline]
     pub unsafe fn run(&self, block: &Block) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if !block.simd.convert(core::slice::from_ref(self), block, None) {
+                self.run_portably(block);
+            }
+        }
+    }
+
+    /// [`Self::run`] by the compiler's loop, even where there is a hand-written one.
+    pub unsafe fn run_portably(&self, block: &Block) {
         const HALF: FloatFormat = DType::F16.float_format();
 
         // SAFETY: each arm reads and writes the types that its stage names.
         unsafe {
             match *self {
                 Self::Byte { mask, sign } => map!(block, |x: u8| (x & mask ^ sign).wrapping_sub(sign)),
+                Self::Unpack => {
+                    map!(block, |pair: u8| Pair(((u16::from(pair) | u16::from(pair) << 4) & 0x0f0f).to_le()))
+                }
+                Self::Pack => map!(block, |pair: Pair| (u16::from_le(pair.0) | u16::from_le(pair.0) >> 4) as u8),
                 Self::Truth { size, mask, always } => {
                     with_word!(size, T => map!(block, |x: T| u8::from((x & mask as T != 0) | always)));
                 }
@@ -128,6 +153,7 @@ impl Stage {
                 Self::LongToF32(long @ Long { sign: 0 }) => map!(block, |x: u64| long.to_odd_f64(x) as f32),
                 Self::LongToF32(_) => map!(block, |x: i64| x as f32),
                 Self::LongToF64(long) => map!(block, |x: u64| long.to_f64(x)),
+                Self::LongToCappedF32(long) => map!(block, |x: u64| long.capped(x) as f32),
                 Self::LongToOddF32(long) => map!(block, |x: u64| float::f64_to_odd_f32(long.to_odd_f64(x).to_bits())),
                 Self::LongToOddF64(long) => map!(block, |x: u64| long.to_odd_f64(x)),
                 Self::RoundLongToF64 { long, bias, stochastic: false } => {
@@ -150,6 +176,7 @@ impl Stage {
                 Self::F32ToF64 => map!(block, |x: f32| f64::from(x)),
                 Self::F64ToF32 => map!(block, |x: f64| x as f32),
                 Self::F64ToOddF32 => map!(block, |x: u64| float::f64_to_odd_f32(x)),
+                Self::F64ToCoarseF32 => map!(block, |x: u64| float::f64_to_coarse_f32(x)),
                 Self::RoundF32 { grid, stochastic: false } => map!(block, |x: u32| grid.round_f32(x, 0)),
                 Self::RoundF32 { grid, .. } => map!(block, |x: u32, noise: u16| grid.round_f32(x, noise)),
                 Self::RoundF64 { grid, stochastic: false } => map!(block, |x: u64| grid.round_f64(x, 0)),
@@ -167,8 +194,9 @@ impl Stage {
                 }
                 Self::F32ToInt { signed: true } => map!(block, |x: f32| integer::f32_to_i32(x)),
                 Self::F32ToInt { signed: false } => map!(block, |x: f32| integer::f32_to_u32(x)),
-                Self::F64ToI32(truncator) => map!(block, |x: f64| truncator.truncate(x)),
-                Self::F64ToU32 => map!(block, |x: f64| integer::f64_to_u32(x)),
+                Self::F64ToInt { signed: true } => map!(block, |x: f64| integer::f64_to_i32(x)),
+                Self::F64ToInt { signed: false } => map!(block, |x: f64| integer::f64_to_u32(x)),
+                Self::F32ToLong(long) => map!(block, |x: f32| long.truncate(f64::from(x).to_bits())),
                 Self::F64ToLong(long) => map!(block, |x: u64| long.truncate(x)),
                 Self::Clip { dtype, bounds } => clip_native(block, dtype, bounds),
                 Self::NarrowClip { size: 1, clip } => map!(block, |x: u8| clip.clip_u8(x)),
@@ -177,6 +205,11 @@ impl Stage {
         }
     }
 }
+
+/// Two bytes at any address.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Pair(u16);
 
 unsafe fn resize(block: &Block, from: usize, signed: bool, to: usize) {
     macro_rules! pairs {

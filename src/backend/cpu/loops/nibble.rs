@@ -4,7 +4,8 @@
 //! that is moved alone is moved atomically, and plain accesses touch only bytes whose both halves are in the row.
 
 use super::Window;
-use crate::backend::cpu::{packing, simd::Simd};
+use crate::backend::cpu::cast::Stage;
+use crate::backend::cpu::simd::{Block, Simd};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -29,7 +30,7 @@ pub(super) unsafe fn unpack(simd: Simd, from: Window, to: Window, len: usize) {
     unsafe {
         if !paired.is_empty() {
             let [pairs, bytes] = [from, to].map(|row| row.moved([0, 0, paired.start]).address());
-            packing::unpack(simd, pairs, bytes, paired.len() / 2);
+            Stage::Unpack.run(&Block::unary(simd, pairs, bytes, paired.len() / 2));
         }
         for column in (0..paired.start).chain(paired.end..len) {
             let (byte, shift) = locate(from, column);
@@ -46,7 +47,7 @@ pub(super) unsafe fn pack(simd: Simd, from: Window, to: Window, len: usize) {
     unsafe {
         if !paired.is_empty() {
             let [bytes, pairs] = [from, to].map(|row| row.moved([0, 0, paired.start]).address());
-            packing::pack(simd, bytes, pairs, paired.len() / 2);
+            Stage::Pack.run(&Block::unary(simd, bytes, pairs, paired.len() / 2));
         }
         for column in (0..paired.start).chain(paired.end..len) {
             let ((byte, shift), value) = (locate(to, column), from.moved([0, 0, column]).address().read());

@@ -2,8 +2,12 @@
 
 use super::*;
 use crate::backend::cpu::cast::{Register, Route};
-use crate::backend::cpu::{flat::Pass, policy::MAX_BLOCK_LEN, simd::Block};
-use crate::scalar::{Conversion, Mode, Overflow, Round, Rounding, cast_bits, clip_bits, noise};
+use crate::backend::cpu::{
+    flat::Pass,
+    policy::MAX_BLOCK_LEN,
+    simd::{Block, Native, Streaming},
+};
+use crate::scalar::{Conversion, Mode, Number, Overflow, Round, Rounding, cast_bits, clip_bits, noise};
 
 /// Each distinct conversion between two types.
 fn conversions(from: DType, to: DType) -> Vec<Conversion> {
@@ -28,14 +32,25 @@ fn check(
 ) -> Result<(), String> {
     const BLOCK: usize = MAX_BLOCK_LEN - 3;
     let (mut source, mut noises) = (Elements::new(from, patterns), Elements::new(DType::U16, noise));
-    for simd in Simd::available() {
+    // Some hand-written loops run only when they stream.
+    let streaming = Streaming { prefetch_bytes: 64, fronts: 2 };
+    for (simd, streaming) in Simd::available().flat_map(|simd| [(simd, None), (simd, Some(streaming))]) {
         let mut result =
             Elements { words: vec![0x5555_5555_5555_5555; (patterns.len() * to.size()).div_ceil(8)], size: to.size() };
-        for start in (0..patterns.len()).step_by(BLOCK) {
-            let args = [source.at(start).cast_const(), noises.at(start).cast_const(), std::ptr::null()];
-            let block = Block { simd, args, out: result.at(start), len: BLOCK.min(patterns.len() - start) };
-            // SAFETY: the three are distinct, and hold the block.
-            unsafe { route.run(block, &mut [Register::new(), Register::new()]) };
+        // SAFETY: the three are distinct, and hold each block.
+        unsafe {
+            if streaming.is_some() {
+                if !route.run_natively(&Block::unary(simd, source.at(0), result.at(0), patterns.len()), streaming) {
+                    continue;
+                }
+                simd.fence();
+            } else {
+                for start in (0..patterns.len()).step_by(BLOCK) {
+                    let args = [source.at(start).cast_const(), noises.at(start).cast_const(), std::ptr::null()];
+                    let block = Block { simd, args, out: result.at(start), len: BLOCK.min(patterns.len() - start) };
+                    route.run(block, &mut [Register::new(), Register::new()]);
+                }
+            }
         }
         if let Some(index) = (0..patterns.len()).find(|&index| !agree(to, result.get(index), expected[index])) {
             let (bits, noise, found, expected) = (patterns[index], noise[index], result.get(index), expected[index]);
@@ -52,7 +67,12 @@ fn every_cast_equals_the_definition() {
     let rng = &mut Rng::with_seed(1);
     let mut failures = Vec::new();
     for &from in DType::ALL {
-        let patterns = sources(rng, from);
+        let mut patterns = sources(rng, from);
+        // Loops have shortcuts for a group without a NaN or a huge value, which random patterns seldom make.
+        let is_moderate = |&bits: &u64| {
+            (-1e9..1e9).contains(&f64::from_bits(Number::from_bits(from, bits).to_bits(DType::F64, Mode::new())))
+        };
+        patterns.extend(patterns.iter().copied().filter(is_moderate).take(8000).collect::<Vec<_>>());
         let noise: Vec<_> = patterns.iter().map(|_| near_a_tie(rng, 16)).collect();
         for &to in DType::ALL {
             for conversion in conversions(from, to) {
@@ -111,6 +131,19 @@ fn a_flat_pass_is_the_same_however_it_is_cut() {
             assert!(agree(to, found, expected), "{from} to {to}, {conversion:?}, element {index} of {len}, {engine:?}");
         }
         assert!((0..skipped).chain([skipped + len]).all(|index| target.get(index) == 1), "wrote outside the range");
+    }
+}
+
+#[test]
+fn an_empty_pass_does_nothing() {
+    for (&from, &to) in DType::ALL.iter().flat_map(|from| DType::ALL.iter().map(move |to| (from, to))) {
+        let (route, mut words) = (Route::cast(from, to, Conversion::default_for(to)), [7u64; 2]);
+        for engine in engines() {
+            let [source, target] = words.each_mut().map(|word| std::ptr::from_mut(word).cast());
+            // SAFETY: there are no elements.
+            unsafe { Pass::new(&route, source, target).run(&engine, 0) };
+        }
+        assert_eq!(words, [7; 2]);
     }
 }
 

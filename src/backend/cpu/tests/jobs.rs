@@ -42,7 +42,10 @@ impl Operand {
             span = stride * shape[axis] + usize::from(is_padded);
         }
         let bits = if dtype.bits() == 4 && rng.u8(..4) != 0 { 4 } else { 8 * dtype.size() as u32 };
-        let layout = Layout::strided(shape, &strides, offset, span + 2).unwrap();
+        Self::with_layout(rng, dtype, bits, Layout::strided(shape, &strides, offset, span + 2).unwrap())
+    }
+
+    fn with_layout(rng: &mut Rng, dtype: DType, bits: u32, layout: Layout) -> Self {
         let stored = if bits == 4 { layout.span().end.div_ceil(2) } else { layout.span().end };
         let patterns: Vec<_> = (0..stored.min(1009)).map(|_| pattern(rng, dtype)).collect();
         let data = Elements::new(dtype, &patterns.into_iter().cycle().take(stored).collect::<Vec<_>>());
@@ -72,14 +75,25 @@ fn compare(rng: &mut Rng, kernel: &Kernel, scalars: &[u64], shape: &[usize]) -> 
     if in_place {
         operands[0] = operands[inputs].clone();
     }
+    let (position, engine) = (Operand::new(rng, DType::U8, shape, true).layout, random_engine(rng));
+    compare_on(&engine, kernel, scalars, &operands, position, in_place)
+}
+
+fn compare_on(
+    engine: &Engine,
+    kernel: &Kernel,
+    scalars: &[u64],
+    operands: &[Operand],
+    position: Layout,
+    in_place: bool,
+) -> Loop {
+    let inputs = kernel.input_dtypes().count();
     let tracks: Vec<_> = operands.iter().map(|operand| (&operand.layout, operand.bits)).collect();
-    let position = Operand::new(rng, DType::U8, shape, true).layout;
     let has_position = kernel.nodes.iter().any(|node| node.step == Step::Position(0));
     let plan = Plan::new(&tracks[..inputs], &tracks[inputs..], &[position][..has_position.into()]);
 
-    let engine = random_engine(rng);
     let run = |run: &dyn Fn(&Job<'_>) -> crate::Result<()>| {
-        let mut operands = operands.clone();
+        let mut operands = operands.to_vec();
         let mut memory: Vec<_> = operands.iter_mut().map(Operand::memory).collect();
         if in_place {
             memory[0] = memory[inputs];
@@ -88,7 +102,7 @@ fn compare(rng: &mut Rng, kernel: &Kernel, scalars: &[u64], shape: &[usize]) -> 
         operands
     };
     // SAFETY: each operand has its own memory, which holds its layout, and no output is broadcast.
-    let (found, expected) = unsafe { (run(&|job| loops::run(&engine, job)), run(&|job| reference::run(job))) };
+    let (found, expected) = unsafe { (run(&|job| loops::run(engine, job)), run(&|job| reference::run(job))) };
     for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
         if let Some(at) = found.first_difference(expected) {
             let (found, expected) = (found.data.get(at), expected.data.get(at));
@@ -138,6 +152,39 @@ fn copies_casts_and_clips_follow_any_layout() {
         kinds.insert(std::mem::discriminant(&compare(rng, &kernel, &scalars, &shape)));
     }
     assert_eq!(kinds.len(), 4, "some kind of loop was never planned");
+}
+
+/// Each has a loop of its own, which random shapes are too small or too irregular to reach.
+#[test]
+fn the_usual_layouts_of_large_jobs_equal_the_interpreter() {
+    use DType::*;
+    let rng = &mut Rng::with_seed(10);
+    let views: [(&[usize], &[isize]); 9] = [
+        (&[128, 520], &[1, 128]),
+        (&[141, 259], &[1, 143]),
+        (&[2, 2, 301], &[602, 1, 2]),
+        (&[2, 3, 9001], &[27_003, 1, 3]),
+        (&[2, 4, 301], &[1204, 1, 4]),
+        (&[2, 3001, 3], &[9003, 1, 3001]),
+        (&[700, 64], &[1, 700]),
+        (&[5, 1500], &[1601, 1]),
+        (&[9000], &[1]),
+    ];
+    let pairs = [[U8, U8], [BF16, BF16], [F32, F32], [F64, F64], [U8, F32], [F32, BF16], [I4, F32], [F32, F4E2M1]];
+    let cases = views.into_iter().flat_map(|view| pairs.map(|pair| (view, pair)));
+    for ((shape, strides), [from, to]) in cases.step_by(stride()) {
+        let kernel = Kernel::cast(from, to, Conversion::default_for(to));
+        for (simd, stream_from) in Simd::available().flat_map(|simd| [(simd, 0), (simd, usize::MAX)]) {
+            let policy = Policy::new(|name, default| if name == "cpu_stream_from" { stream_from } else { default });
+            let (dense, offset) = (Layout::row_major(shape).unwrap(), 2 * rng.usize(..20));
+            let layouts = [(from, strides), (to, dense.strides())];
+            let operands = layouts.map(|(dtype, strides)| {
+                let layout = Layout::strided(shape, strides, offset, usize::MAX / 64).unwrap();
+                Operand::with_layout(rng, dtype, dtype.packed_bits(), layout)
+            });
+            compare_on(&Engine { simd, policy }, &kernel, &[], &operands, dense, false);
+        }
+    }
 }
 
 /// The types on which a back end meets a primitive. `f32` transcendentals have a test of their own.
@@ -255,19 +302,19 @@ fn scaled_and_clipped_casts_equal_the_interpreter() {
 }
 
 #[test]
-fn gelu_is_one_instruction_with_the_bits_of_its_steps() {
-    let mut kernel = Kernel::copy(DType::F32);
-    let mut with_constant = |op, x, constant: f32| {
-        let constant = kernel.push(DType::F32, Step::Constant(constant.to_bits().into()), &[]);
-        kernel.push(DType::F32, Step::Op(op), &[x, constant])
-    };
-    let y = with_constant(Primitive::Maximum, 0, -1000.0);
-    let [half, scaled] = [0.5, -0.7].map(|factor| with_constant(Primitive::Mul, y, factor));
-    let tail = kernel.push(DType::F32, Step::Op(Primitive::Erfc), &[scaled]);
-    kernel.outputs[0] = kernel.push(DType::F32, Step::Op(Primitive::Mul), &[half, tail]);
+fn activations_are_one_instruction_with_the_bits_of_their_steps() {
+    let x = crate::Expr::<f32>::input(0);
+    for activation in [x.gelu(), x.silu()] {
+        let kernel = crate::Program::new([activation.into_dyn()]).unwrap().lowered.kernel;
+        check_activation(&kernel);
+    }
+}
+
+fn check_activation(kernel: &Kernel) {
     // Asking for a value in between keeps the steps apart.
-    let stepwise = Kernel { outputs: [kernel.outputs[0], tail][..].into(), ..kernel.clone() };
-    let schedules = [&kernel, &stepwise].map(|kernel| Schedule::new(kernel, &[], 0, &|_| None));
+    let last = kernel.outputs[0];
+    let stepwise = Kernel { outputs: [last, kernel.node(last).args[1]][..].into(), ..kernel.clone() };
+    let schedules = [kernel, &stepwise].map(|kernel| Schedule::new(kernel, &[], 0, &|_| None));
     assert!(schedules[0].registers == 1 && schedules[1].registers > 2);
 
     let patterns = sources(&mut Rng::with_seed(9), DType::F32);

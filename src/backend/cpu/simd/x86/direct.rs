@@ -4,14 +4,14 @@
 //! these pairs a third to a half of the speed of memory.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
-use super::formats::{Brain, Byte, Half, Single, Verbatim};
+use super::formats::{Brain, Byte, Half, Packer, Single, Truncated, Verbatim};
 use super::group::{Decode, Encode, Floats, Kernel, Results, each};
-use super::minifloat::Widener;
-use super::wide::{ALL_DIGITS, Double, FEW_DIGITS, Narrowed, UPPER_WORD};
+use super::minifloat::{PowerOfTwo, Widener};
+use super::wide::{ALL_DIGITS, Capped, Double, FEW_DIGITS, Narrowed, UPPER_WORD};
 use crate::backend::cpu::cast::Stage;
 use crate::backend::cpu::simd::{Block, GROUP, LINE, Streaming, in_groups};
 use crate::dtype::DType;
-use core::arch::x86_64::*;
+use core::{arch::x86_64::*, hint::black_box, mem::MaybeUninit};
 
 /// See `Native::convert`.
 ///
@@ -20,6 +20,7 @@ use core::arch::x86_64::*;
 pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
         [] => run(&Verbatim, block, streaming),
+        [Stage::Pack] => run(&Packer, block, streaming),
         [Stage::NarrowClip { size: 2, ref clip }] => run(clip, block, streaming),
         [Stage::MinifloatToF32(dtype), Stage::F32ToF16] => run(Widener::get(dtype, DType::F16), block, streaming),
         [Stage::MinifloatToBf16(dtype)] => run(Widener::get(dtype, DType::BF16), block, streaming),
@@ -31,13 +32,18 @@ pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<
         [Stage::IntToF32(DType::I8), ref rest @ ..] => then_encode(Byte::<true>, rest, block, streaming),
         [Stage::IntToF32(DType::U8), ref rest @ ..] => then_encode(Byte::<false>, rest, block, streaming),
         [Stage::F64ToF32] => run(&Chain(Narrowed::<_, ALL_DIGITS>(Double), Single), block, streaming),
-        [Stage::F64ToOddF32, Stage::F32ToF16] => run(&Chain(Narrowed::<_, UPPER_WORD>(Double), Half), block, streaming),
-        [Stage::F64ToOddF32, ref rest @ ..] => encode(Narrowed::<_, FEW_DIGITS>(Double), rest, block, streaming),
+        [Stage::F64ToOddF32, ref rest @ ..] => encode_any(Narrowed::<_, UPPER_WORD>(Double), rest, block, streaming),
+        [Stage::F64ToCoarseF32, ref rest @ ..] => {
+            encode_in_range(Narrowed::<_, FEW_DIGITS>(Double), rest, block, streaming)
+        }
         // In the cache, the scalar instruction for `i64` is faster.
         [Stage::LongToF32(long)] if long.sign == 0 || streaming.is_some() => {
             run(&Chain(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming)
         }
-        [Stage::LongToOddF32(long), ref rest @ ..] => encode(Narrowed::<_, UPPER_WORD>(long), rest, block, streaming),
+        [Stage::LongToCappedF32(long), ref rest @ ..] => encode_common(Capped(long), rest, block, streaming),
+        [Stage::LongToOddF32(long), ref rest @ ..] => {
+            encode_in_range(Narrowed::<_, UPPER_WORD>(long), rest, block, streaming)
+        }
         _ => then_encode(Single, stages, block, streaming),
     }
 }
@@ -53,21 +59,46 @@ unsafe fn then_encode(decode: impl Decode, mut stages: &[Stage], block: &Block, 
     }
     // A plain cast gets a loop of its own: branching around the adjustments takes as long as its work.
     if scale.is_none() && bounds.is_none() {
-        encode(decode, stages, block, streaming)
+        encode_any(decode, stages, block, streaming)
     } else {
-        encode(Adjusted { decode, scale, bounds }, stages, block, streaming)
+        encode_common(Adjusted { decode, scale, bounds }, stages, block, streaming)
     }
 }
 
 #[inline(always)]
-unsafe fn encode(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
+unsafe fn encode_any(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
+    match *stages {
+        [Stage::F32ToF64] => run(&Chain(decode, Double), block, streaming),
+        [Stage::F32ToLong(long)] => run(&Chain(decode, long), block, streaming),
+        [Stage::F32ToNarrowInt { size: 2, truncator }] => {
+            run(&Chain(decode, Truncated::<2>(truncator)), block, streaming)
+        }
+        [Stage::F32ToScale { overflowed }] => run(&Chain(decode, PowerOfTwo(overflowed)), block, streaming),
+        _ => encode_common(decode, stages, block, streaming),
+    }
+}
+
+/// To the narrow floats that have the range of `f32`.
+#[inline(always)]
+unsafe fn encode_in_range(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
+    match *stages {
+        [Stage::F32ToBf16] => run(&Chain(decode, Brain), block, streaming),
+        [Stage::F32ToScale { overflowed }] => run(&Chain(decode, PowerOfTwo(overflowed)), block, streaming),
+        _ => false,
+    }
+}
+
+/// Every pair of a decoder and an encoder is a loop to compile, so only these follow a scale or a clip.
+#[inline(always)]
+unsafe fn encode_common(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
         [] => run(&Chain(decode, Single), block, streaming),
-        [Stage::F32ToF64] => run(&Chain(decode, Double), block, streaming),
         [Stage::F32ToF16] => run(&Chain(decode, Half), block, streaming),
         [Stage::F32ToBf16] => run(&Chain(decode, Brain), block, streaming),
         [Stage::F32ToMinifloat(encoder)] => run(&Chain(decode, encoder), block, streaming),
-        [Stage::F32ToNarrowInt { size: 1, truncator }] => run(&Chain(decode, truncator), block, streaming),
+        [Stage::F32ToNarrowInt { size: 1, truncator }] => {
+            run(&Chain(decode, Truncated::<1>(truncator)), block, streaming)
+        }
         _ => false,
     }
 }
@@ -89,6 +120,8 @@ unsafe fn groups<K: Kernel>(
     count: usize,
     streaming: Option<Streaming>,
 ) {
+    // This aligns the stack. A spilled vector that straddled two pages would cost more than a short block's work.
+    black_box(&mut MaybeUninit::<__m256i>::uninit());
     let [from_size, to_size] = K::SIZES;
     let mut vectors = [_mm256_setzero_si256(); 8];
     // A turn at one front moves four lines on the wider side, and at least a whole one on the other.

@@ -1,4 +1,4 @@
-//! `f32`, the 16-bit floats and the byte-sized integers.
+//! `f32`, the 16-bit floats and the integers of up to 16 bits.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
 use super::group::*;
@@ -129,18 +129,42 @@ impl<const SIGNED: bool> Decode for Byte<SIGNED> {
     }
 }
 
-/// To a byte-sized integer.
-impl Encode for Truncator<f32> {
-    const SIZE: usize = 1;
+/// To an integer of that many bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Truncated<const SIZE: usize>(pub Truncator);
+
+impl<const SIZE: usize> Encode for Truncated<SIZE> {
+    const SIZE: usize = SIZE;
 
     #[inline(always)]
     unsafe fn encode(&self, x: Floats, to: &mut Results) {
-        let (least, greatest) = (_mm256_set1_ps(self.least), _mm256_set1_ps(self.greatest));
-        // NaN survives the clamp and converts to `i32::MIN`, whose low byte is zero.
+        let (least, greatest, mask) =
+            (_mm256_set1_ps(self.0.least), _mm256_set1_ps(self.0.greatest), self.0.mask as u32);
+        // NaN survives the clamp and converts to `i32::MIN`, whose low bits are zero.
         let whole =
             each!(i in [0, 1, 2, 3] => _mm256_cvttps_epi32(_mm256_min_ps(greatest, _mm256_max_ps(least, x[i]))));
-        let [low, high] = each!(i in [0, 2] => _mm256_and_si256(_mm256_packs_epi32(whole[i], whole[i + 1]), halves(self.mask as u32)));
-        to[0] = order_bytes(_mm256_packus_epi16(low, high));
+        if SIZE == 1 {
+            let [low, high] =
+                each!(i in [0, 2] => _mm256_and_si256(_mm256_packs_epi32(whole[i], whole[i + 1]), halves(mask)));
+            to[0] = order_bytes(_mm256_packus_epi16(low, high));
+        } else {
+            let codes = each!(i in [0, 1, 2, 3] => _mm256_and_si256(whole[i], words(mask)));
+            [to[0], to[1]] = each!(i in [0, 2] => swap_middle(_mm256_packus_epi32(codes[i], codes[i + 1])));
+        }
+    }
+}
+
+/// Of pairs of 4-bit elements.
+#[derive(Clone, Copy)]
+pub(super) struct Packer;
+
+impl Kernel for Packer {
+    const SIZES: [usize; 2] = [2, 1];
+
+    #[inline(always)]
+    unsafe fn apply(&self, from: *const __m256i, to: &mut Results) {
+        let [low, high] = each!(i in [0, 1] => _mm256_maddubs_epi16(_mm256_loadu_si256(from.add(i)), halves(0x1001)));
+        to[0] = swap_middle(_mm256_packus_epi16(low, high));
     }
 }
 

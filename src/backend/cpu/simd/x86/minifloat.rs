@@ -1,4 +1,4 @@
-//! The signed floats of 8 bits or fewer.
+//! The floats of 8 bits or fewer.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
 use super::group::*;
@@ -35,6 +35,29 @@ impl Encode for Encoder {
         }
         if let Some(nans) = nans {
             codes = _mm256_blendv_epi8(codes, bytes(self.nan_code), nans);
+        }
+        to[0] = order_bytes(codes);
+    }
+}
+
+/// To `f8e8m0`, with this code for values beyond the largest.
+#[derive(Clone, Copy)]
+pub(super) struct PowerOfTwo(pub u32);
+
+impl Encode for PowerOfTwo {
+    const SIZE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn encode(&self, x: Floats, to: &mut Results) {
+        let upper = each!(i in [0, 1, 2, 3] => _mm256_srai_epi32::<16>(_mm256_castps_si256(x[i])));
+        let [low, high] = each!(i in [0, 2] => {
+            let magnitudes = _mm256_and_si256(_mm256_packs_epi32(upper[i], upper[i + 1]), halves(0x7fff));
+            let codes = _mm256_srli_epi16::<7>(_mm256_add_epi16(magnitudes, halves(0x40)));
+            _mm256_and_si256(codes, _mm256_cmpgt_epi16(magnitudes, halves(0x5f)))
+        });
+        let mut codes = _mm256_min_epu8(_mm256_packus_epi16(low, high), bytes(self.0));
+        if let Some(nans) = find_nans(x) {
+            codes = _mm256_or_si256(codes, pack_signs(nans));
         }
         to[0] = order_bytes(codes);
     }

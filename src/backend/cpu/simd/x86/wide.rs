@@ -1,8 +1,9 @@
 //! The 64-bit types.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
-use super::group::*;
-use crate::backend::cpu::cast::Long;
+use super::{Level, group::*};
+use crate::backend::cpu::cast::{Long, Stage};
+use crate::backend::cpu::simd::{Block, GROUP, Simd};
 use core::arch::x86_64::*;
 
 pub(super) trait Doubles: Copy {
@@ -33,15 +34,37 @@ impl Encode for Double {
     }
 }
 
+/// Values nearly always fit 32 bits, for which there is an instruction.
+impl Encode for Long {
+    const SIZE: usize = 8;
+
+    #[inline(always)]
+    unsafe fn encode(&self, x: Floats, to: &mut Results) {
+        let least = _mm256_set1_ps(-(self.sign as f32));
+        let whole = each!(i in [0, 1, 2, 3] => _mm256_cvttps_epi32(_mm256_max_ps(least, x[i])));
+        // What does not fit converts to `i32::MIN`.
+        let lowest = _mm256_min_epi32(_mm256_min_epi32(whole[0], whole[1]), _mm256_min_epi32(whole[2], whole[3]));
+        if _mm256_movemask_epi8(_mm256_cmpeq_epi32(lowest, words(1 << 31))) != 0 {
+            let (floats, mut codes) = (x, [words(0); 8]);
+            let block = Block::unary(Simd(Level::Avx2), floats.as_ptr().cast(), codes.as_mut_ptr().cast(), GROUP);
+            Stage::F32ToLong(*self).run_portably(&block);
+            *to = codes;
+            return;
+        }
+        for (index, whole) in whole.into_iter().enumerate() {
+            let lanes = [_mm256_castsi256_si128(whole), _mm256_extracti128_si256::<1>(whole)];
+            [to[2 * index], to[2 * index + 1]] = each!(i in [0, 1] => _mm256_cvtepi32_epi64(lanes[i]));
+        }
+    }
+}
+
 /// The integer work is done on eight upper and eight lower words at a time.
 impl Doubles for Long {
     #[inline(always)]
     unsafe fn doubles(&self, from: *const __m256i) -> [__m256d; 2] {
         let (sign, offset) = ((self.sign >> 32) as u32, _mm256_set1_pd(self.offset()));
         let [low_unit, high_unit] = each!(x in [Self::LOW_UNIT, Self::HIGH_UNIT] => words((x.to_bits() >> 32) as u32));
-        let [a, b] = each!(i in [0, 1] => _mm256_loadu_ps(from.add(i).cast()));
-        let low = _mm256_castps_si256(_mm256_shuffle_ps::<0b10_00_10_00>(a, b));
-        let high = _mm256_castps_si256(_mm256_shuffle_ps::<0b11_01_11_01>(a, b));
+        let [low, high] = split_words(from);
         // Beyond 53 bits, the last 16 only count as "not zero". The sign bits make the comparison unsigned.
         let is_large = _mm256_cmpgt_epi32(_mm256_add_epi32(high, words(1 << 31 | sign >> 11)), words(0x801f_ffff));
         let odd = _mm256_blend_epi16::<0b0101_0101>(low, _mm256_sign_epi16(halves(1 << 15), low));
@@ -53,11 +76,39 @@ impl Doubles for Long {
     }
 }
 
+/// See `Long::capped`.
+#[derive(Clone, Copy)]
+pub(super) struct Capped(pub Long);
+
+impl Decode for Capped {
+    const SIZE: usize = 8;
+
+    #[inline(always)]
+    unsafe fn decode(&self, from: *const __m256i) -> Floats {
+        let (is_signed, greatest) = (words(if self.0.sign == 0 { 0 } else { u32::MAX }), words(u32::MAX >> 1));
+        each!(i in [0, 2, 4, 6] => {
+            let [low, high] = split_words(from.add(i));
+            let fits = _mm256_cmpeq_epi32(high, _mm256_and_si256(_mm256_srai_epi32::<31>(low), is_signed));
+            let limit = _mm256_xor_si256(_mm256_srai_epi32::<31>(high), greatest);
+            // Without a sign, what would read as negative is too large.
+            let capped = _mm256_min_epu32(_mm256_blendv_epi8(limit, low, fits), _mm256_or_si256(greatest, is_signed));
+            _mm256_cvtepi32_ps(swap_middle(capped))
+        })
+    }
+}
+
+/// The lower and the upper words of eight elements, in the order that [`swap_middle`] undoes.
+#[inline(always)]
+unsafe fn split_words(from: *const __m256i) -> [__m256i; 2] {
+    let [a, b] = each!(i in [0, 1] => _mm256_loadu_ps(from.add(i).cast()));
+    each!(x in [_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b)] => _mm256_castps_si256(x))
+}
+
 /// The digits that a 64-bit value keeps as an `f32`. All of them means rounding to nearest-even, and fewer to odd.
 pub(super) const ALL_DIGITS: u32 = 24;
-/// Enough for any narrower float, and the cheapest, but too many for `f32`'s subnormals.
-pub(super) const UPPER_WORD: u32 = 22;
 /// See `cast::float::f64_to_odd_f32`.
+pub(super) const UPPER_WORD: u32 = 22;
+/// See `cast::float::f64_to_coarse_f32`.
 pub(super) const FEW_DIGITS: u32 = 13;
 
 #[derive(Clone, Copy)]
