@@ -10,8 +10,14 @@
 //! | A chain of operations | [`Expr`], and [`Program`] to hold one as a value |
 //! | Weights to scale down to fp8 or fp4 | [`quant`] |
 //!
-//! The names mean the same at every level: `_with` takes a [`Mode`], `_into` writes to a destination that you own, and
-//! `_to` takes a [`DType`] that is known only at run time.
+//! A name's ending means the same at every level:
+//!
+//! | Ending | The call |
+//! |---|---|
+//! | `_into`, `_in_place` | Writes to a destination that you own, or over its source |
+//! | `_with` | Takes a [`Mode`] |
+//! | `_to` | Takes a [`DType`] that is known only at run time, and a mode if it rounds |
+//! | `_ordered` | Takes an [`Order`] |
 //!
 //! ```
 //! use castiron::{Device, F8E4M3, Tensor};
@@ -36,7 +42,8 @@ pub use error::{Error, Excerpt, Result};
 pub use half::{bf16, f16};
 pub use scalar::{Mode, Number, Overflow, Round, cast, cast_with, clip};
 pub use slice::{
-    cast_array, cast_array_with, cast_in_place, cast_into, cast_into_with, clip_array, clip_in_place, clip_into,
+    cast_array, cast_array_with, cast_in_place, cast_in_place_with, cast_into, cast_into_with, clip_array,
+    clip_in_place, clip_into,
 };
 
 #[cfg(feature = "std")]

@@ -44,12 +44,22 @@ pub fn cast_into_with<S: Element, D: Element>(src: &[S], dst: &mut [D], mode: Mo
 /// afterwards is valid but unspecified.
 ///
 /// ```
-/// # use castiron::Mode;
 /// let mut data = [1.5f32, -2.5, 300.0];
-/// assert_eq!(castiron::cast_in_place::<i8>(&mut data, Mode::new())?, [1, -2, 127]);
+/// assert_eq!(castiron::cast_in_place::<i8>(&mut data)?, [1, -2, 127]);
 /// # Ok::<(), castiron::Error>(())
 /// ```
-pub fn cast_in_place<D: Element>(data: &mut [impl Element], mode: Mode) -> Result<&mut [D]> {
+pub fn cast_in_place<D: Element>(data: &mut [impl Element]) -> Result<&mut [D]> {
+    cast_in_place_with(data, Mode::new())
+}
+
+/// [`cast_in_place`] with a choice of rounding and overflow.
+///
+/// ```
+/// # use castiron::Mode;
+/// assert_eq!(castiron::cast_in_place_with::<u8>(&mut [-1i16, 300], Mode::SATURATE)?, [0, 255]);
+/// # Ok::<(), castiron::Error>(())
+/// ```
+pub fn cast_in_place_with<D: Element>(data: &mut [impl Element], mode: Mode) -> Result<&mut [D]> {
     fn typed<S: Element, D: Element>(data: &mut [S], mode: Mode) -> Result<&mut [D]> {
         let refuse = |reason| Err(Error::NotInPlace { from: S::DTYPE, to: D::DTYPE, reason });
         if size_of::<D>() > size_of::<S>() {

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::data::{Pattern, unpack};
 use crate::quantizers;
 use crate::work::{CLIP_BOUNDS, FUSED_LIMIT, FUSED_SCALE, Op, Work};
-use castiron::{DType, Dyn, Mode, Number, Order, TensorView};
+use castiron::{DType, Dyn, Mode, Number, TensorView};
 use std::ops::Range;
 
 /// Parts of the output, by row-major index, and what they must hold.
@@ -79,7 +79,7 @@ impl Sample {
 
     /// Fails unless castiron's row-major result is right in every window.
     pub fn check(&self, result: &TensorView<'_, Dyn>) -> Result<()> {
-        let flat = result.reshape_view([result.len()], Order::RowMajor)?;
+        let flat = result.reshape_view([result.len()])?;
         let mut bits = Vec::new();
         for window in &self.windows {
             bits.extend(unpack(self.dtype, &flat.slice(0, window.clone())?.to_bytes()?).into_iter().take(window.len()));

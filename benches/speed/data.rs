@@ -1,7 +1,7 @@
 //! The input: seeded random values that repeat along the source buffer, so that any size fills at the speed of a copy.
 
 use crate::Result;
-use castiron::{DType, Mode, Number, Order, TensorView, TensorViewMut};
+use castiron::{DType, Mode, Number, TensorView, TensorViewMut};
 
 /// Twice a prime: no stride in the catalogue divides it, and 4-bit types fill whole bytes.
 pub const PERIOD: usize = 2 * 131_071;
@@ -53,7 +53,7 @@ pub fn repeat(period: &[u8], mut buffer: TensorViewMut<'_, u8>) -> Result<()> {
     let period = TensorView::from_slice(period, [period.len()])?.to_device(buffer.device())?;
     let (copies, rest) = (buffer.len() / period.len(), buffer.len() % period.len());
     let whole = buffer.view_mut().slice(0, ..copies * period.len())?;
-    period.lazy().eval_into(&mut whole.reshape_view([copies, period.len()], Order::RowMajor)?)?;
+    period.lazy().eval_into(&mut whole.reshape_view([copies, period.len()])?)?;
     Ok(period.slice(0, ..rest)?.lazy().eval_into(&mut buffer.slice(0, copies * period.len()..)?)?)
 }
 

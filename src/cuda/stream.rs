@@ -1,11 +1,10 @@
 //! Operations on the caller's own stream and buffers.
 
 use super::buffers::{DeviceData, DeviceDataMut};
-use crate::backend::cuda::{self, Cuda, During, borrow, borrow_mut};
+use crate::backend::cuda::{self, Cuda, During, Turn};
 use crate::backend::{Job, Memory};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
-use crate::layout::Layout;
 use crate::plan::Plan;
 use crate::program::{Kernel, Step};
 use crate::scalar::{Conversion, Mode, bounds};
@@ -65,7 +64,12 @@ pub trait StreamExt: sealed::Sealed {
     }
 
     /// Casts between two types of one size without a second buffer, and lends the result.
-    fn cast_in_place<'a, D: Element>(
+    fn cast_in_place<'a, D: Element>(&self, data: &'a mut impl DeviceDataMut) -> Result<CudaViewMut<'a, D>> {
+        self.cast_in_place_with(data, Mode::new())
+    }
+
+    /// [`cast_in_place`](Self::cast_in_place) with a choice of rounding and overflow.
+    fn cast_in_place_with<'a, D: Element>(
         &self,
         data: &'a mut impl DeviceDataMut,
         mode: Mode,
@@ -141,7 +145,7 @@ pub trait StreamExt: sealed::Sealed {
         data: &'a B,
         shape: impl AsRef<[usize]>,
     ) -> Result<TensorView<'a, B::Element>> {
-        let storage = Storage::Borrowed(borrow(data.whole(), self.stream())?);
+        let storage = Storage::Borrowed(Turn::on(self.stream()).borrow(data.whole())?);
         Raw::over(storage, self.device(), B::Element::DTYPE, shape.as_ref()).map(TensorView::from_raw)
     }
 
@@ -151,7 +155,7 @@ pub trait StreamExt: sealed::Sealed {
         data: &'a mut B,
         shape: impl AsRef<[usize]>,
     ) -> Result<TensorViewMut<'a, B::Element>> {
-        let storage = Storage::Borrowed(borrow_mut(data.whole_mut(), self.stream())?);
+        let storage = Storage::Borrowed(Turn::on(self.stream()).borrow_mut(data.whole_mut())?);
         let raw = Raw::over(storage, self.device(), B::Element::DTYPE, shape.as_ref())?;
         // SAFETY: the buffer is borrowed mutably for `'a`.
         Ok(unsafe { TensorViewMut::from_raw(raw) })
@@ -186,11 +190,9 @@ impl Flat {
     }
 
     fn plan(&self, len: usize) -> Plan {
-        let layout = Layout::flat(len);
-        let [source, target] =
-            [0, self.kernel.outputs[0]].map(|id| (&layout, 8 * self.kernel.node(id).dtype.size() as u32));
+        let bits = |id| 8 * self.kernel.node(id).dtype.size() as u32;
         let is_stochastic = self.kernel.nodes.iter().any(|node| matches!(node.step, Step::Noise));
-        Plan::new(&[source], &[target], if is_stochastic { std::slice::from_ref(&layout) } else { &[] })
+        Plan::flat(len, [bits(0), bits(self.kernel.outputs[0])], is_stochastic)
     }
 
     fn prepare(&self, device: &Device) -> Result<()> {
@@ -198,29 +200,28 @@ impl Flat {
     }
 
     fn run_into(&self, stream: &Arc<CudaStream>, src: &impl DeviceData, dst: &mut impl DeviceDataMut) -> Result<()> {
-        let (src, dst) = (src.whole(), dst.whole_mut());
+        let (turn, src, dst) = (Turn::on(stream), src.whole(), dst.whole_mut());
         if src.len() != dst.len() {
             return Err(Error::LengthMismatch { src: src.len(), dst: dst.len() });
         }
         // SAFETY: the borrows keep the two apart.
-        unsafe { self.launch(stream, src.len(), [borrow(src, stream)?, borrow_mut(dst, stream)?]) }
+        unsafe { self.launch(&turn, src.len(), [turn.borrow(src)?, turn.borrow_mut(dst)?]) }
     }
 
     fn run_in_place(&self, stream: &Arc<CudaStream>, data: &mut impl DeviceDataMut) -> Result<()> {
-        let data = data.whole_mut();
+        let (turn, data) = (Turn::on(stream), data.whole_mut());
         // SAFETY: the buffer is borrowed mutably, and the callers' types have one size.
-        unsafe { self.launch(stream, data.len(), [borrow_mut(data, stream)?; 2]) }
+        unsafe { self.launch(&turn, data.len(), [turn.borrow_mut(data)?; 2]) }
     }
 
     /// # Safety
     /// The memory must hold `len` elements of the kernel's input and output, apart or in the very same places.
-    unsafe fn launch(&self, stream: &Arc<CudaStream>, len: usize, memory: [Memory<'_>; 2]) -> Result<()> {
+    unsafe fn launch(&self, turn: &Turn<'_>, len: usize, memory: [Memory<'_>; 2]) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
-        let count = self.kernel.nodes.iter().filter(|node| matches!(node.step, Step::Scalar(_))).count();
-        let job = Job { kernel: &self.kernel, scalars: &self.scalars[..count], plan: &self.plan(len), memory: &memory };
+        let job = Job { kernel: &self.kernel, scalars: &self.scalars, plan: &self.plan(len), memory: &memory };
         // SAFETY: borrowing checked the context, and the caller vouches for the rest.
-        unsafe { cuda::launch(stream, &job) }
+        unsafe { cuda::launch(turn, &job) }
     }
 }

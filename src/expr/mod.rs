@@ -10,7 +10,6 @@ pub use operand::{Bound, Operand};
 
 use crate::dtype::{DType, Element, to_raw};
 use crate::error::Error;
-use crate::layout::Order;
 use crate::program::Operation;
 use crate::scalar::Mode;
 use crate::tensor::kind::Kind;
@@ -124,7 +123,7 @@ impl<'a, T: Kind> Expr<'a, T> {
     /// A stochastic [`cast_with`](Self::cast_with) that adds the one element of `counter` to the mode's offset when it
     /// runs. Advance the counter inside a CUDA graph, and each replay draws new noise.
     pub fn cast_with_counter<D: Element>(&self, mode: Mode, counter: &TensorView<'a, u64>) -> Expr<'a, D> {
-        match counter.reshape_view([0; 0], Order::RowMajor) {
+        match counter.reshape_view([0; 0]) {
             Ok(counter) => self.cast_from_offset(D::DTYPE, mode, counter.lazy() + mode.offset).typed(),
             Err(error) => Expr::new(Tree::failed(D::DTYPE, error)),
         }

@@ -85,6 +85,19 @@ impl Plan {
         plan
     }
 
+    /// What [`Self::new`] gives for one contiguous input and output, without its search.
+    #[cfg(feature = "cuda")]
+    #[inline]
+    pub(crate) fn flat(len: usize, [input_bits, output_bits]: [u32; 2], has_position: bool) -> Self {
+        let track =
+            |bits| Track { bits, offset: 0, strides: Dims::from_buf_and_len([1; 5], 1), access: Access::Contiguous };
+        let tracks = SmallVec::from_buf_and_len(
+            [track(input_bits), track(output_bits), track(0)],
+            2 + usize::from(has_position),
+        );
+        Self { kind: Loop::Flat, shape: Dims::from_buf_and_len([len; 5], 1), tracks, inputs: 1, outputs: 1 }
+    }
+
     /// Adds a faster axis, turned so that the first output ascends, and merges it with the last if all tracks allow.
     fn push_axis(&mut self, len: usize, mut strides: SmallVec<[isize; 8]>) {
         if strides[self.inputs] < 0 {
@@ -187,5 +200,19 @@ impl fmt::Display for Plan {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(all(test, feature = "cuda"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flat_shortcut_equals_the_planner() {
+        for (len, positions) in [(1, 0), (1, 1), (77, 0), (77, 1)] {
+            let layouts = [Layout::flat(len)];
+            let planned = Plan::new(&[(&layouts[0], 32)], &[(&layouts[0], 8)], &layouts[..positions]);
+            assert_eq!(Plan::flat(len, [32, 8], positions == 1), planned);
+        }
     }
 }

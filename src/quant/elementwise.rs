@@ -44,7 +44,7 @@ impl Quantized<'_> {
         }
         value = value * Expr::input_of(scales.dtype, 0).cast::<f32>();
         if let Some(scale) = self.tensor_scale() {
-            value = value * &scale.reshape_view([0; 0], Order::RowMajor)?;
+            value = value * &scale.reshape_view([0; 0])?;
         }
         // SAFETY: passed on to the caller.
         unsafe { run_by_group(&value.cast_to(output.dtype, mode), self.scheme(), scales, zero_points, output) }

@@ -111,15 +111,15 @@ impl<'a, T: Kind> TensorView<'a, T> {
     /// Counts the elements row-major into a new shape, in which one dimension may be [`INFER`](crate::INFER).
     /// The result is a view if the strides allow, and otherwise a copy.
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        self.reshape_with(shape, Order::RowMajor)
+        self.reshape_ordered(shape, Order::RowMajor)
     }
 
     /// [`reshape`](Self::reshape), counting elements in row-major or column-major order.
-    pub fn reshape_with(&self, shape: impl AsRef<[usize]>, order: Order<'_>) -> Result<Self> {
+    pub fn reshape_ordered(&self, shape: impl AsRef<[usize]>, order: Order<'_>) -> Result<Self> {
         let shape = self.raw.layout.resolve_shape(shape.as_ref())?;
         match self.raw.layout.reshaped(&shape, order)? {
             Some(layout) => Ok(Self::from_raw(self.raw.with_layout(layout))),
-            None => self.contiguous(order)?.reshape_view(shape, order),
+            None => self.contiguous(order)?.reshape_view_ordered(shape, order),
         }
     }
 

@@ -104,9 +104,13 @@ macro_rules! views {
                 $self.raw.as_strided(shape.as_ref(), strides.as_ref(), offset).map(Self::derived)
             }
 
-            /// A reshape that never copies, and fails where the strides would need it to.
-            /// `order` is the order in which elements are counted: row-major or column-major.
-            pub fn reshape_view($($receiver)+, shape: impl AsRef<[usize]>, order: Order<'_>) -> Result<Self> {
+            /// A row-major reshape that never copies, and fails where the strides would need it to.
+            pub fn reshape_view($($receiver)+, shape: impl AsRef<[usize]>) -> Result<Self> {
+                $self.reshape_view_ordered(shape, Order::RowMajor)
+            }
+
+            /// [`reshape_view`](Self::reshape_view), counting elements in row-major or column-major order.
+            pub fn reshape_view_ordered($($receiver)+, shape: impl AsRef<[usize]>, order: Order<'_>) -> Result<Self> {
                 reshape_view(&$self.raw, shape.as_ref(), order).map(Self::derived)
             }
         }

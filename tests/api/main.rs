@@ -16,17 +16,11 @@ mod types;
 mod views;
 
 use castiron::{Device, Element, Error, Result, Tensor};
+use common::assert_refused;
 
 /// A tensor of rank 1 on a device.
 fn vector<T: Element>(device: &Device, elements: &[T]) -> Tensor<T> {
     Tensor::from_vec(elements.to_vec(), [elements.len()]).unwrap().to_device(device).unwrap()
-}
-
-/// Checks that an operation failed with a message that holds each of the words.
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, words: &[&str]) {
-    let message = result.err().expect("it should have failed").to_string();
-    assert!(words.iter().all(|word| message.contains(word)), "`{message}` should mention {words:?}");
 }
 
 /// Whether the device does IEEE arithmetic. WGSL does not promise it.

@@ -103,3 +103,16 @@ fn small_types_have_the_num_traits() {
     );
     assert_eq!(AsPrimitive::<F6E2M3>::as_(100u8), F6E2M3::MAX);
 }
+
+/// A private field could take these away unnoticed, and programs depend on them.
+#[test]
+fn values_can_be_shared_between_threads() {
+    use castiron::{Device, Dyn, Error, Expr, Plan, Program, TensorSpec, TensorView, TensorViewMut, quant::Quantized};
+    fn is_shareable<T: Send + Sync + Unpin + std::fmt::Debug>() {}
+    is_shareable::<(Device, Error, Plan, Program, TensorSpec, Quantized<'_>)>();
+    is_shareable::<(Expr<'_, f32>, TensorView<'_, Dyn>, TensorViewMut<'_, f32>)>();
+
+    let x = castiron::Tensor::from_vec(vec![1.5f32], [1]).unwrap();
+    let doubled = x.lazy() * 2.0;
+    assert_eq!(std::thread::spawn(move || doubled.eval()?.to_vec()).join().unwrap(), Ok(vec![3.0]));
+}

@@ -149,13 +149,16 @@ fn reshape_copies_exactly_when_ndarray_does() {
                 [rng.usize(..2)];
         let want = view.to_shape((shape.clone(), theirs)).unwrap();
         shape[inferred] = INFER;
-        let got = tensor.reshape_with(&shape, ours).unwrap();
+        let got = tensor.reshape_ordered(&shape, ours).unwrap();
         assert_eq!(
             (got.shape(), patterns_of(&got).unwrap()),
             (want.shape(), want.iter().copied().collect()),
             "{tensor:?}"
         );
-        assert!(tensor.reshape_view(&shape, ours).is_ok() || !want.is_view(), "{tensor:?} to {shape:?} needs no copy");
+        assert!(
+            tensor.reshape_view_ordered(&shape, ours).is_ok() || !want.is_view(),
+            "{tensor:?} to {shape:?} needs no copy"
+        );
     }
 }
 
@@ -199,7 +202,7 @@ fn bad_views_are_refused_with_their_shapes() {
     assert_refused(x.broadcast([3, 3]), &["[2, 3]", "[3, 3]"]);
     assert_refused(x.reshape([4, INFER]), &["[4, INFER]", "6 elements"]);
     assert_refused(x.reshape([INFER, INFER]), &["more than one"]);
-    assert_refused(x.transpose(0, 1).unwrap().reshape_view([6], Order::RowMajor), &["needs a copy"]);
+    assert_refused(x.transpose(0, 1).unwrap().reshape_view([6]), &["needs a copy"]);
     assert_refused(x.as_strided([2, 3], [3, 1], 1), &["[2, 3]", "[3, 1]", "1 to 6", "buffer of 6"]);
     assert_refused(x.as_strided([2], [1, 1], 0), &["1 axes", "2 strides"]);
     assert_refused(x.as_strided([3, 3], [isize::MIN, isize::MAX], usize::MAX), &["reaches"]);

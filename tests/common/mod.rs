@@ -1,6 +1,8 @@
 //! What the test binaries share.
 #![allow(dead_code, reason = "each binary uses a part")]
 
+pub mod process;
+
 use castiron::{DType, Device, DynTensor, Number, TensorView, traits::Kind};
 use std::io::Write;
 use std::sync::LazyLock;
@@ -40,6 +42,13 @@ pub fn device(kind: &str) -> Option<&'static Device> {
         skip(format!("no {kind} device is in use"));
     }
     found
+}
+
+/// Checks that an operation failed with a message that holds each of the words.
+#[track_caller]
+pub fn assert_refused<T, E: std::fmt::Display>(result: Result<T, E>, words: &[&str]) {
+    let message = result.err().expect("it should have failed").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "`{message}` should mention {words:?}");
 }
 
 /// A CPU tensor from one bit pattern per element, stored as given.

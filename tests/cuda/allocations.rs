@@ -1,6 +1,6 @@
 //! Counts this binary's heap use.
 
-use crate::process::{Child, has_simulator, is_child};
+use crate::common::process::{Child, has_simulator, is_child};
 use crate::stream;
 use castiron::cuda::StreamExt;
 use castiron::{Mode, bf16};

@@ -1,6 +1,6 @@
 //! Makes each driver call fail in turn.
 
-use crate::process::{Child, has_simulator, is_child};
+use crate::common::process::{Child, has_simulator, is_child};
 use castiron::cuda::{self, StreamExt};
 use castiron::{Device, I4, Tensor, f16};
 use cudarc::driver::CudaContext;

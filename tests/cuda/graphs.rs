@@ -1,6 +1,6 @@
 //! Graph capture, and preparing kernels so that nothing compiles later.
 
-use crate::process::is_isolated;
+use crate::common::process::is_isolated;
 use crate::{assert_refused, stream};
 use castiron::cuda::{self, StreamExt};
 use castiron::{DType, Expr, Mode, Order, Program, Tensor, TensorSpec, bf16, f16};

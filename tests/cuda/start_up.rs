@@ -1,7 +1,7 @@
 //! Finding the driver and NVRTC, and the disk cache.
 
 use crate::common;
-use crate::process::{Child, has_simulator, is_child};
+use crate::common::process::{Child, has_simulator, is_child};
 use castiron::{Device, Tensor};
 
 struct Printer;

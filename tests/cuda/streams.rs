@@ -1,6 +1,6 @@
 //! `StreamExt`, and tensors over cudarc's buffers.
 
-use crate::process::{Child, has_simulator, is_child};
+use crate::common::process::{Child, has_simulator, is_child};
 use crate::{assert_refused, stream};
 use castiron::cuda::StreamExt;
 use castiron::{Device, F8E4M3, I4, Mode, Order, Tensor, bf16, cast, f16};
@@ -44,7 +44,7 @@ fn modes_clips_and_in_place_forms() {
     let low = stream.clip(&x, None, 2.5).unwrap();
     assert!(stream.clone_dtoh(&low).unwrap().into_iter().eq(values.iter().map(|value| value.min(2.5))));
     stream.clip_in_place(&mut x, -9.5, 9.5).unwrap();
-    let whole = stream.cast_in_place::<i32>(&mut x, Mode::new()).unwrap();
+    let whole = stream.cast_in_place::<i32>(&mut x).unwrap();
     assert!(
         stream.clone_dtoh(&whole).unwrap().into_iter().eq(values.iter().map(|value| value.clamp(-9.5, 9.5) as i32))
     );
@@ -56,8 +56,8 @@ fn bad_calls_write_nothing() {
     let (x, mut y) = (stream.clone_htod(&[1.0f32; 3]).unwrap(), stream.clone_htod(&[7.0f32; 2]).unwrap());
     assert_refused(stream.cast_into(&x, &mut y), &["3", "2"]);
     assert_refused(stream.clip_in_place(&mut y, f32::NAN, None), &["min", "NaN"]);
-    assert_refused(stream.cast_in_place::<f16>(&mut y, Mode::new()), &["f32", "f16", "size"]);
-    assert_refused(stream.cast_in_place::<u8>(&mut stream.clone_htod(&[true]).unwrap(), Mode::new()), &["bool"]);
+    assert_refused(stream.cast_in_place::<f16>(&mut y), &["f32", "f16", "size"]);
+    assert_refused(stream.cast_in_place::<u8>(&mut stream.clone_htod(&[true]).unwrap()), &["bool"]);
     assert_refused(stream.view(&x, [2, 2]), &["[2, 2]", "3"]);
     assert_eq!(stream.clone_dtoh(&y).unwrap(), [7.0; 2]);
 }

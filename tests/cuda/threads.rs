@@ -1,7 +1,7 @@
 //! Many threads at once, and the life of a context.
 
 use crate::allocations::live_bytes;
-use crate::process::{Child, is_child, is_isolated};
+use crate::common::process::{Child, is_child, is_isolated};
 use crate::{common, stream};
 use castiron::cuda::{self, StreamExt};
 use castiron::{Order, Tensor, bf16};

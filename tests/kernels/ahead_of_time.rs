@@ -1,7 +1,7 @@
 //! With the `nvcc` feature, casts, clips and copies need no NVRTC.
 
 use crate::operands::{compare_with_cpu, random_views, views_for_each_loop};
-use crate::{cast_program, run_alone, shared_gpu};
+use crate::{cast_program, common::process::Child, shared_gpu};
 use castiron::{DType, DType::*, Error, Expr, Mode, Overflow, Program, Round, Tensor, bf16};
 use fastrand::Rng;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,10 +29,7 @@ fn clip<T: castiron::Element>(min: T, max: T) -> Program {
 fn everything_but_fused_expressions_runs_without_nvrtc() {
     let Some((gpu, _turn)) = shared_gpu() else { return };
     if !std::env::var("CASTIRON_NVRTC").is_ok_and(|setting| setting == "off") {
-        return run_alone(
-            "ahead_of_time::everything_but_fused_expressions_runs_without_nvrtc",
-            &[("CASTIRON_NVRTC", "off")],
-        );
+        return drop(Child::run(&[("CASTIRON_NVRTC", "off")]));
     }
     static USED_GENERAL: Listener = Listener(AtomicBool::new(false));
     log::set_logger(&USED_GENERAL).unwrap();

@@ -2,7 +2,7 @@
 
 use crate::common::{patterns_of, random_patterns, tensor_of};
 use crate::operands::{View, compare_with_cpu, random_views, views_for_each_loop};
-use crate::{cast_program, has_nvrtc, own_gpu, run_alone, shared_gpu};
+use crate::{cast_program, common::process::Child, has_nvrtc, own_gpu, shared_gpu};
 use castiron::cuda::StreamExt;
 use castiron::{DType, DType::*, Device, Error, Expr, I4, Mode, Program, TensorSpec, bf16, f16};
 use castiron::{Tensor, TensorView, TensorViewMut};
@@ -170,7 +170,10 @@ fn nothing_compiles_after_preparing() {
 #[test]
 fn work_that_is_split_into_several_launches_matches_the_cpu() {
     if shared_gpu().is_some() && has_nvrtc() {
-        run_alone("layouts::each_loop_matches_the_cpu", &[("CASTIRON_TUNE", "cuda_max_launch=1500")]);
+        Child::run_tests(
+            &["--exact", "layouts::each_loop_matches_the_cpu"],
+            &[("CASTIRON_TUNE", "cuda_max_launch=1500")],
+        );
     }
 }
 
@@ -183,7 +186,7 @@ fn extreme_tunings_match_the_cpu() {
             "cuda_tile_bytes=99999,cuda_tile_unroll=99,cuda_bytes_in_flight=128,cuda_max_unroll=99",
             "cuda_code_budget=0,cuda_min_ragged_chunks=0,cuda_min_tiled_plane=0",
         ] {
-            run_alone("layouts::each_loop_matches_the_cpu", &[("CASTIRON_TUNE", tuning)]);
+            Child::run_tests(&["--exact", "layouts::each_loop_matches_the_cpu"], &[("CASTIRON_TUNE", tuning)]);
         }
     }
 }

@@ -42,12 +42,3 @@ fn has_nvrtc() -> bool {
 fn cast_program(from: DType, to: DType, mode: Mode) -> Program {
     Program::new([Expr::input_of(from, 0).cast_to(to, mode)]).unwrap()
 }
-
-/// Runs one test of this binary in a process of its own, for settings that are read only once.
-fn run_alone(test: &str, settings: &[(&str, &str)]) {
-    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact", "--include-ignored"]).env_remove("CUDASIM_LOG").envs(settings.iter().copied());
-    let run = command.output().unwrap();
-    let output = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
-    assert!(run.status.success() && output.contains("1 passed"), "{test} with {settings:?}:\n{output}");
-}

@@ -1,6 +1,7 @@
 //! The edges of the vector, gather and tiled loops, where threads and gaps share words.
 
-use crate::support::{agree, devices, is_rerun, random, rerun};
+use crate::common::process::{Child, is_child};
+use crate::support::{agree, devices, random};
 use castiron::{DType, Device, DynTensor, Mode, Order, Tensor, eval_all, eval_all_into};
 
 const WIDTHS: [DType; 4] = [DType::U4, DType::U8, DType::U16, DType::U64];
@@ -143,8 +144,8 @@ fn threads_share_a_device() {
 
 #[test]
 fn all_of_this_works_in_small_pieces() {
-    if !is_rerun() && !devices().is_empty() {
+    if !is_child() && !devices().is_empty() {
         let tuning = "portable_window_bytes=4096,portable_groups=3,portable_staging_bytes=4104";
-        rerun("loops::", &[("CASTIRON_TUNE", tuning)]);
+        Child::run_tests(&["loops::"], &[("CASTIRON_TUNE", tuning)]);
     }
 }

@@ -1,4 +1,4 @@
-//! What is particular to the wgpu and OpenCL back ends. The suites in `tests/api` and `tests/cases.rs` run on them too.
+//! What is particular to the wgpu and OpenCL back ends. The suites in `tests/api` and `tests/cases` run on them too.
 #![cfg(any(feature = "wgpu", feature = "opencl"))]
 
 mod arithmetic;

@@ -1,7 +1,8 @@
 //! A user's own OpenCL queue and buffers, and a missing loader or platform.
 
 use crate::common;
-use crate::support::{is_rerun, rerun, why_unavailable};
+use crate::common::process::{Child, is_child};
+use crate::support::why_unavailable;
 use castiron::opencl::opencl3::command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue};
 use castiron::opencl::opencl3::memory::{Buffer, CL_MEM_COPY_HOST_PTR, CL_MEM_READ_ONLY, CL_MEM_READ_WRITE, ClMem};
 use castiron::opencl::opencl3::{self, context::Context};
@@ -69,27 +70,24 @@ fn bad_queues_and_buffers_give_errors() -> Result<()> {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_missing_loader_gives_an_error() {
-    if is_rerun() {
+    if is_child() {
         return assert!(why_unavailable("opencl").contains("no OpenCL loader"));
     }
     // An empty file hides the real one.
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("libOpenCL.so.1"), "").unwrap();
-    rerun(
-        "a_missing_loader",
-        &[("LD_LIBRARY_PATH", folder.path().to_str().unwrap()), ("OPENCL_DYLIB_PATH", "missing")],
-    );
+    Child::run(&[("LD_LIBRARY_PATH", folder.path().to_str().unwrap()), ("OPENCL_DYLIB_PATH", "missing")]);
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_missing_platform_gives_an_error() {
-    if is_rerun() {
+    if is_child() {
         return assert!(why_unavailable("opencl").contains("platform"));
     }
     why_unavailable("opencl:999");
     if common::device("opencl").is_some() {
         let folder = tempfile::tempdir().unwrap();
-        rerun("a_missing_platform", &[("OCL_ICD_VENDORS", folder.path().to_str().unwrap()), ("OCL_ICD_FILENAMES", "")]);
+        Child::run(&[("OCL_ICD_VENDORS", folder.path().to_str().unwrap()), ("OCL_ICD_FILENAMES", "")]);
     }
 }

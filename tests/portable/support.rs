@@ -2,7 +2,6 @@
 
 use crate::common;
 use castiron::{DType, Device, DynTensor, Number, Result};
-use std::process::Command;
 
 /// The wgpu and OpenCL devices under test.
 pub fn devices() -> Vec<&'static Device> {
@@ -55,19 +54,6 @@ pub fn agree(device: &Device, what: &str, work: impl Fn(&Device) -> Result<DynTe
             "{what} on {device}: at {index}, {got:x} is not {want:x}"
         );
     }
-}
-
-/// Whether this process was started by [`rerun`].
-pub fn is_rerun() -> bool {
-    std::env::var_os("CASTIRON_TEST_RERUN").is_some()
-}
-
-/// Runs the tests that match a filter in a new process with more variables, and requires some to run and all to pass.
-pub fn rerun(filter: &str, variables: &[(&str, &str)]) {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output = command.arg(filter).env("CASTIRON_TEST_RERUN", "1").envs(variables.iter().copied()).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && !text.contains("running 0 tests"), "with {variables:?}:\n{text}");
 }
 
 /// The message of the `Unavailable` error that opening a device must give.

@@ -1,7 +1,8 @@
 //! A user's own wgpu device and buffers, wgpu's limits, and its failures.
 
 use crate::common;
-use crate::support::{agree, is_rerun, random, rerun, why_unavailable};
+use crate::common::process::{Child, is_child};
+use crate::support::{agree, random, why_unavailable};
 use castiron::wgpu::wgpu::{self, BufferUsages, util::DeviceExt};
 use castiron::wgpu::{buffer, handles, tensor};
 use castiron::{DType, Device, Error, Mode, Order, Result, Tensor, f16};
@@ -116,10 +117,10 @@ fn a_lost_device_gives_errors() -> Result<()> {
 
 #[test]
 fn a_missing_adapter_gives_an_error() {
-    if is_rerun() {
+    if is_child() {
         return assert!(why_unavailable("wgpu").contains("no adapter"));
     }
     why_unavailable("wgpu:999");
     // The crate leaves this back end of wgpu out.
-    rerun("a_missing_adapter", &[("WGPU_BACKEND", "webgpu")]);
+    Child::run(&[("WGPU_BACKEND", "webgpu")]);
 }

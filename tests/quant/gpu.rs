@@ -1,7 +1,7 @@
 //! What only CUDA has: graphs, preparation, memory traffic and machine code. Each test has a process to itself.
 
+use crate::common::process::{Child, has_simulator, is_child, is_isolated};
 use crate::model::Model;
-use crate::process::{Child, has_simulator, is_child, is_isolated};
 use crate::scaled::SCHEMES;
 use crate::{common, fetched, random_tensor, scrambled, tensor};
 use castiron::cuda::{StreamExt, forbid_compiling};

@@ -7,9 +7,6 @@ mod edges;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod model;
-#[path = "../cuda/process.rs"]
-#[allow(dead_code, reason = "its own binary uses the rest")]
-mod process;
 mod refusals;
 mod scaled;
 mod training;

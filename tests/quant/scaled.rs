@@ -1,7 +1,7 @@
 //! MX, NVFP4 and scaled fp8 at every kind of shape and layout.
 
+use crate::common::process::{Child, is_child};
 use crate::model::Model;
-use crate::process::{Child, is_child};
 use crate::{assert_same, devices, fetched, random_tensor, scrambled, tensor};
 use castiron::quant::{Group, Parts, Quantized, ScaleRule, Scheme};
 use castiron::{DType::*, Device, DynTensor, Mode, bf16};

@@ -43,7 +43,7 @@ fn slices_and_arrays_allocate_nothing() {
         castiron::cast_into_with(&halves, &mut bytes, Mode::stochastic(1)).unwrap();
         castiron::clip_into(&[1, 2], &mut [0; 2], 0, 1).unwrap();
         castiron::clip_in_place(&mut source, 0.0, 1.0).unwrap();
-        castiron::cast_in_place::<i16>(&mut source, Mode::SATURATE).unwrap();
+        castiron::cast_in_place_with::<i16>(&mut source, Mode::SATURATE).unwrap();
         black_box(castiron::cast_array::<f64, 3>([1u64, 2, 3]));
         black_box(castiron::clip_array([1.0f32, 2.0], None, 1.5)).unwrap();
         castiron::cast_into(&source, &mut [0u8; 1]).unwrap_err();

@@ -22,7 +22,11 @@ fn slices_of_any_length_equal_scalars() {
         let mut target = vec![castiron::cast::<D>(1u8); len];
         castiron::cast_into_with(&source, &mut target, mode).unwrap();
         assert!(target.iter().copied().eq(one_by_one(&source, mode)), "{len} to {}", D::DTYPE);
-        assert!(*castiron::cast_in_place::<D>(&mut source, mode).unwrap() == target, "{len} to {} in place", D::DTYPE);
+        assert!(
+            *castiron::cast_in_place_with::<D>(&mut source, mode).unwrap() == target,
+            "{len} to {} in place",
+            D::DTYPE
+        );
     }
     for len in [0, 1, 31, 33, 1025, 5000] {
         for mode in [Mode::new(), Mode::SATURATE.round(Round::Up), Mode::stochastic(9)] {
@@ -77,11 +81,11 @@ fn bad_arguments_are_refused_and_nothing_is_written() {
         castiron::clip_in_place(&mut target, 0.0, f32::NAN),
         Err(Error::NanBound { side: "max", dtype: DType::F32 })
     );
-    assert!(matches!(castiron::cast_in_place::<f64>(&mut target, Mode::new()), Err(Error::NotInPlace { .. })));
+    assert!(matches!(castiron::cast_in_place::<f64>(&mut target), Err(Error::NotInPlace { .. })));
     assert_eq!(target, [7.0; 2]);
 
     // Even a result of 0 and 1 would let the caller write other bytes into the `bool` slice.
     let mut flags = [true, false];
-    assert!(matches!(castiron::cast_in_place::<u8>(&mut flags, Mode::new()), Err(Error::NotInPlace { .. })));
-    assert_eq!(castiron::cast_in_place::<bool>(&mut flags, Mode::new()).unwrap(), [true, false]);
+    assert!(matches!(castiron::cast_in_place::<u8>(&mut flags), Err(Error::NotInPlace { .. })));
+    assert_eq!(castiron::cast_in_place::<bool>(&mut flags).unwrap(), [true, false]);
 }

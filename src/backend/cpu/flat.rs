@@ -96,7 +96,12 @@ impl<'a> Pass<'a> {
         let streaming = is_large.then(|| Streaming::new(&engine.policy));
         // SAFETY: the caller vouches for the range, and a native loop gets a source and a result that are apart.
         unsafe {
-            if overlaps || self.packed != [false; 2] || !self.route.run_natively(&whole, streaming) {
+            let is_done = match (overlaps, self.packed) {
+                (false, [false, false]) => self.route.run_natively(&whole, streaming),
+                (false, [false, true]) => self.route.pack_natively(&whole, streaming),
+                _ => false,
+            };
+            if !is_done {
                 self.run_blocks(engine, range, overlaps, streaming);
             }
         }

@@ -1,6 +1,6 @@
 //! Device memory and pinned host memory that tensors own.
 
-use super::address::{Address, borrow_mut};
+use super::address::{Address, Turn};
 use super::context::unpoisoned;
 use super::driver::During;
 use crate::backend::{Buffer, Memory, Place};
@@ -27,7 +27,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// The slice's address, after making its own stream wait for its earlier uses on others.
     pub fn locate(slice: &mut CudaSlice<T>) -> Result<sys::CUdeviceptr> {
         let stream = slice.stream().clone();
-        let address = Address::of(&borrow_mut(slice.as_view_mut(), &stream)?);
+        let address = Address::of(&Turn::on(&stream).borrow_mut(slice.as_view_mut())?);
         stream.context().check_err().during("cuStreamWaitEvent", stream.context().ordinal())?;
         Ok(address.map_or(0, |address| address.pointer))
     }

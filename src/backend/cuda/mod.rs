@@ -12,7 +12,7 @@ mod queue;
 mod route;
 mod staging;
 
-pub(crate) use address::{Address, borrow, borrow_mut};
+pub(crate) use address::{Address, Turn};
 pub(crate) use buffer::{DeviceBuffer, PinnedBuffer};
 pub use caster::CASTER_HEADER;
 pub(crate) use context::{Code, Context, Function};

@@ -1,6 +1,6 @@
 //! A stream as a back end.
 
-use super::address::{Address, in_order, is_capturing};
+use super::address::{Address, Turn};
 use super::buffer::{DeviceBuffer, PinnedBuffer};
 use super::driver::{During, device_count};
 use super::{Context, loops, nvrtc};
@@ -37,10 +37,10 @@ pub(crate) fn open(index: usize) -> Result<Cuda> {
 
 /// # Safety
 /// As for `Backend::launch`.
-pub(crate) unsafe fn launch(stream: &Arc<CudaStream>, job: &Job<'_>) -> Result<()> {
-    let context = Context::bind(stream.context())?;
+pub(crate) unsafe fn launch(turn: &Turn<'_>, job: &Job<'_>) -> Result<()> {
+    let context = Context::bind(turn.stream.context())?;
     // SAFETY: passed on to the caller.
-    in_order(stream, job.memory, || unsafe { loops::launch(&context, stream, job) })
+    turn.in_order(job.memory, || unsafe { loops::launch(&context, turn.stream, job) })
 }
 
 impl Cuda {
@@ -55,7 +55,7 @@ impl Cuda {
 
     /// A graph would replay a host transfer with whatever the host memory holds by then.
     fn bind_for_transfer(&self) -> Result<Arc<Context>> {
-        if is_capturing(&self.stream)? {
+        if Turn::on(&self.stream).is_capturing()? {
             return Err(Error::Storage {
                 action: "copy to or from the host",
                 reason: "the stream is capturing a graph",
@@ -71,8 +71,8 @@ impl Cuda {
         let (their_context, own_context) = (source.stream.context(), self.stream.context());
         // Events are recorded only within their own context, so the source is handed over from its own stream.
         let handed_over = Memory { place: Place::Cuda(Address { event: None, ..source }), ..from };
-        in_order(source.stream, &[from], || {
-            in_order(&self.stream, &[handed_over, to], || {
+        Turn::on(source.stream).in_order(&[from], || {
+            Turn::on(&self.stream).in_order(&[handed_over, to], || {
                 own_context.bind_to_thread().during("cuCtxSetCurrent", self.ordinal())?;
                 let (first, stream) = (source.pointer + start as u64, self.stream.cu_stream());
                 // SAFETY: the caller vouches for both ranges, and each stream waits for the other.
@@ -125,13 +125,14 @@ impl Backend for Cuda {
 
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { launch(&self.stream, job) }
+        unsafe { launch(&Turn::on(&self.stream), job) }
     }
 
     unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
         let (context, pointer) = (self.bind_for_transfer()?, self.address(&to)?.pointer);
         // SAFETY: the context is current, and the caller vouches for the memory.
-        in_order(&self.stream, &[to], || unsafe { context.staging.upload(&self.stream, pointer, to.bytes, fill) })
+        Turn::on(&self.stream)
+            .in_order(&[to], || unsafe { context.staging.upload(&self.stream, pointer, to.bytes, fill) })
     }
 
     unsafe fn download(
@@ -142,9 +143,8 @@ impl Backend for Cuda {
     ) -> Result<()> {
         let (context, pointer) = (self.bind_for_transfer()?, self.address(&from)?.pointer + range.start as u64);
         // SAFETY: the context is current, and the caller vouches for the memory.
-        in_order(&self.stream, &[from], || unsafe {
-            context.staging.download(&self.stream, pointer, range.len(), drain)
-        })
+        Turn::on(&self.stream)
+            .in_order(&[from], || unsafe { context.staging.download(&self.stream, pointer, range.len(), drain) })
     }
 
     unsafe fn copy_directly(&self, from: Memory<'_>, start: usize, to: Memory<'_>) -> Result<bool> {
@@ -156,7 +156,7 @@ impl Backend for Cuda {
         };
         let Some(pinned) = pinned else { return Ok(false) };
         let (_context, pointer) = (self.bind_for_transfer()?, self.address(&to)?.pointer);
-        in_order(&self.stream, &[to], || {
+        Turn::on(&self.stream).in_order(&[to], || {
             // SAFETY: the caller vouches for both ranges, and the buffer waits for its readers before it changes or goes.
             unsafe {
                 result::memcpy_htod_async(

@@ -26,6 +26,8 @@ pub(crate) use integer::{Long, Truncator};
 use round::{Bias, Grid};
 pub(crate) use stage::Stage;
 
+const MAX_STAGES: usize = 5;
+
 /// Room for a block of any type. The spare line lets noise start between Philox's groups, and keeps neighbouring
 /// registers from lying a multiple of 4 KiB apart, where loads wait for unrelated stores.
 #[repr(C, align(64))]
@@ -44,7 +46,7 @@ impl Register {
 /// A cast or a clip of blocks. It reads any bit pattern and writes canonical ones.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
-    stages: [Stage; 5],
+    stages: [Stage; MAX_STAGES],
     len: usize,
     /// The bytes in a source element and in a result.
     pub sizes: [usize; 2],
@@ -52,7 +54,7 @@ pub(crate) struct Route {
 
 impl Route {
     fn empty(from: DType, to: DType) -> Self {
-        Self { stages: [Stage::F32ToF64; 5], len: 0, sizes: [from.size(), to.size()] }
+        Self { stages: [Stage::F32ToF64; MAX_STAGES], len: 0, sizes: [from.size(), to.size()] }
     }
 
     /// A copy that makes each pattern canonical.
@@ -132,6 +134,17 @@ impl Route {
         let len = if self.is_copy() { block.len * self.sizes[0] } else { block.len };
         // SAFETY: passed on from the caller.
         unsafe { block.simd.convert(self.stages(), &Block { len, ..*block }, streaming) }
+    }
+
+    /// [`Self::run_natively`] to 4-bit results that lie two to a byte. The block's length must be even.
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn pack_natively(&self, block: &Block, streaming: Option<Streaming>) -> bool {
+        let mut stages = [Stage::Pack; MAX_STAGES + 1];
+        stages[..self.len].copy_from_slice(self.stages());
+        // SAFETY: passed on from the caller.
+        unsafe { block.simd.convert(&stages[..=self.len], &Block { len: block.len / 2, ..*block }, streaming) }
     }
 
     /// A stochastic cast takes each element's noise as its second argument.

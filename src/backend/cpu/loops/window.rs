@@ -65,7 +65,7 @@ impl Window {
     #[inline]
     pub(super) fn prefetch_shared_lines(&self, simd: Simd, extent: Extent) {
         let offsets = self.address().addr() | ((extent[2] | self.strides[1] as usize).wrapping_mul(self.size()));
-        if offsets % LINE == 0 || !self.has_long_rows(extent) || self.is_dense(extent) {
+        if offsets.is_multiple_of(LINE) || !self.has_long_rows(extent) || self.is_dense(extent) {
             return;
         }
         for row in 0..extent[1] {

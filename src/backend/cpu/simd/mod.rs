@@ -222,7 +222,8 @@ impl Streaming {
 /// The `unsafe` ones ask for the promises of [`Block`].
 #[allow(unused_variables)]
 pub(crate) trait Native: Copy {
-    /// Runs these stages as one loop, on a block of any length. With none, it copies `block.len` bytes.
+    /// Runs these stages as one loop, on a block of any length. With none, it copies `block.len` bytes,
+    /// and if the last one packs, the block counts pairs.
     ///
     /// Given `streaming`, it writes as [`Self::stream`] does.
     unsafe fn convert(self, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
@@ -288,7 +289,7 @@ unsafe fn in_groups(
         convert(from.add(head * from_size), to.add(head * to_size), groups, streaming);
         for mut end in [0..head, head + groups * GROUP..block.len] {
             while !end.is_empty() {
-                let (mut padded, mut result, len) = ([0u64; GROUP], [0u64; GROUP], end.len().min(GROUP));
+                let (mut padded, mut result, len) = ([0u128; GROUP], [0u64; GROUP], end.len().min(GROUP));
                 from.add(end.start * from_size).copy_to_nonoverlapping(padded.as_mut_ptr().cast(), len * from_size);
                 convert(padded.as_ptr().cast(), result.as_mut_ptr().cast(), 1, None);
                 to.add(end.start * to_size).copy_from_nonoverlapping(result.as_ptr().cast(), len * to_size);

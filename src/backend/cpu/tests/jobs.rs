@@ -170,7 +170,18 @@ fn the_usual_layouts_of_large_jobs_equal_the_interpreter() {
         (&[5, 1500], &[1601, 1]),
         (&[9000], &[1]),
     ];
-    let pairs = [[U8, U8], [BF16, BF16], [F32, F32], [F64, F64], [U8, F32], [F32, BF16], [I4, F32], [F32, F4E2M1]];
+    let pairs = [
+        [U8, U8],
+        [BF16, BF16],
+        [F32, F32],
+        [F64, F64],
+        [U8, F32],
+        [F32, BF16],
+        [I4, F32],
+        [F32, F4E2M1],
+        [I64, F4E2M1],
+        [F64, I4],
+    ];
     let cases = views.into_iter().flat_map(|view| pairs.map(|pair| (view, pair)));
     for ((shape, strides), [from, to]) in cases.step_by(stride()) {
         let kernel = Kernel::cast(from, to, Conversion::default_for(to));

@@ -3,7 +3,7 @@
 mod form;
 mod geometry;
 
-use super::address::in_order;
+use super::address::Turn;
 use super::loops::{self, Arguments};
 use super::{Address, Code, Context, Cuda, During, Function};
 use crate::backend::Memory;
@@ -41,13 +41,13 @@ impl Quantizer for Cuda {
         let cells = job.given.iter().chain(&job.result).map(|cell| cell.memory);
         let memory: SmallVec<[Memory<'_>; 6]> = job.memory.iter().flatten().copied().chain(cells).collect();
         // SAFETY: passed on to the caller.
-        in_order(&self.stream, &memory, || unsafe { self.launch_part(&context, job, true) })
+        Turn::on(&self.stream).in_order(&memory, || unsafe { self.launch_part(&context, job, true) })
     }
 
     unsafe fn clear(&self, memory: Memory<'_>, bytes: Range<usize>) -> Result<()> {
         let Some(address) = Address::of(&memory).filter(|_| !bytes.is_empty()) else { return Ok(()) };
         Context::bind(self.stream.context())?;
-        in_order(&self.stream, &[memory], || {
+        Turn::on(&self.stream).in_order(&[memory], || {
             // SAFETY: the caller vouches for the range.
             unsafe {
                 result::memset_d8_async(address.pointer + bytes.start as u64, 0, bytes.len(), self.stream.cu_stream())

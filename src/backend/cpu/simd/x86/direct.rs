@@ -4,7 +4,7 @@
 //! these pairs a third to a half of the speed of memory.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
-use super::formats::{Brain, Byte, Half, Packer, Single, Truncated, Verbatim};
+use super::formats::{Brain, Byte, Half, Packed, Single, Truncated, Verbatim};
 use super::group::{Decode, Encode, Floats, Kernel, Results, each};
 use super::minifloat::{PowerOfTwo, Widener};
 use super::wide::{ALL_DIGITS, Capped, Double, FEW_DIGITS, Narrowed, UPPER_WORD};
@@ -20,7 +20,7 @@ use core::{arch::x86_64::*, hint::black_box, mem::MaybeUninit};
 pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
         [] => run(&Verbatim, block, streaming),
-        [Stage::Pack] => run(&Packer, block, streaming),
+        [Stage::Pack] => run(&Packed(Verbatim), block, streaming),
         [Stage::NarrowClip { size: 2, ref clip }] => run(clip, block, streaming),
         [Stage::MinifloatToF32(dtype), Stage::F32ToF16] => run(Widener::get(dtype, DType::F16), block, streaming),
         [Stage::MinifloatToBf16(dtype)] => run(Widener::get(dtype, DType::BF16), block, streaming),
@@ -40,7 +40,7 @@ pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<
         [Stage::LongToF32(long)] if long.sign == 0 || streaming.is_some() => {
             run(&Chain(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming)
         }
-        [Stage::LongToCappedF32(long), ref rest @ ..] => encode_common(Capped(long), rest, block, streaming),
+        [Stage::LongToCappedF32(long), ref rest @ ..] => encode_small(Capped(long), rest, block, streaming),
         [Stage::LongToOddF32(long), ref rest @ ..] => {
             encode_in_range(Narrowed::<_, UPPER_WORD>(long), rest, block, streaming)
         }
@@ -74,6 +74,17 @@ unsafe fn encode_any(decode: impl Decode, stages: &[Stage], block: &Block, strea
             run(&Chain(decode, Truncated::<2>(truncator)), block, streaming)
         }
         [Stage::F32ToScale { overflowed }] => run(&Chain(decode, PowerOfTwo(overflowed)), block, streaming),
+        _ => encode_small(decode, stages, block, streaming),
+    }
+}
+
+#[inline(always)]
+unsafe fn encode_small(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
+    match *stages {
+        [Stage::F32ToMinifloat(encoder), Stage::Pack] => run(&Packed(Chain(decode, encoder)), block, streaming),
+        [Stage::F32ToNarrowInt { size: 1, truncator }, Stage::Pack] => {
+            run(&Packed(Chain(decode, Truncated::<1>(truncator))), block, streaming)
+        }
         _ => encode_common(decode, stages, block, streaming),
     }
 }
@@ -130,7 +141,7 @@ unsafe fn groups<K: Kernel>(
     if let Some(Streaming { prefetch_bytes, fronts }) = streaming {
         // An odd distance keeps the fronts out of each other's cache sets.
         let turns = count / turn / fronts;
-        let apart = if fronts > 1 && turns % 2 == 0 { turns.saturating_sub(1) } else { turns } * turn;
+        let apart = if fronts > 1 && turns.is_multiple_of(2) { turns.saturating_sub(1) } else { turns } * turn;
         for step in (0..apart).step_by(turn) {
             for first in (0..fronts).map(|front| front * apart + step) {
                 let (from, to) = (from.add(first * GROUP * from_size), to.add(first * to_size));

@@ -154,16 +154,19 @@ impl<const SIZE: usize> Encode for Truncated<SIZE> {
     }
 }
 
-/// Of pairs of 4-bit elements.
+/// Packs a kernel's 4-bit results. Its elements are pairs of that kernel's.
 #[derive(Clone, Copy)]
-pub(super) struct Packer;
+pub(super) struct Packed<K>(pub K);
 
-impl Kernel for Packer {
-    const SIZES: [usize; 2] = [2, 1];
+impl<K: Kernel> Kernel for Packed<K> {
+    const SIZES: [usize; 2] = [2 * K::SIZES[0], 1];
 
     #[inline(always)]
     unsafe fn apply(&self, from: *const __m256i, to: &mut Results) {
-        let [low, high] = each!(i in [0, 1] => _mm256_maddubs_epi16(_mm256_loadu_si256(from.add(i)), halves(0x1001)));
+        let [low, high] = each!(i in [0, 1] => {
+            self.0.apply(from.add(i * K::SIZES[0]), to);
+            _mm256_maddubs_epi16(to[0], halves(0x1001))
+        });
         to[0] = swap_middle(_mm256_packus_epi16(low, high));
     }
 }

@@ -12,8 +12,9 @@ impl Encode for Encoder {
 
     #[inline(always)]
     unsafe fn encode(&self, x: Floats, to: &mut Results) {
-        let (signs, nans) = (pack_signs(x), find_nans(x));
-        let nans = if let Some(nans) = nans { Some(pack_signs(nans)) } else { None };
+        #[expect(clippy::manual_map, reason = "a closure would hide the intrinsics behind a call")]
+        let nans = if let Some(nans) = find_nans(x) { Some(pack_signs(nans)) } else { None };
+        let signs = pack_signs(x);
         // The sum's upper half holds its exponent, and its lower half the count of steps. Starting that count below
         // zero takes the bias off, so one multiply-add of the halves gives the code, scaled by 2^`spare`.
         let (bias, spare) = ((self.least_normal + (self.dropped << 23)) >> self.dropped, self.dropped - 16);

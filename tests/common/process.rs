@@ -1,6 +1,5 @@
 //! Runs part of a test in a process of its own, for what is decided once per process or would disturb other tests.
 
-use crate::common;
 use std::process::Command;
 
 const ROLE: &str = "CASTIRON_TEST_CHILD";
@@ -13,9 +12,9 @@ pub fn is_child() -> bool {
 pub fn has_simulator() -> bool {
     let is_present = std::env::var_os("CUDASIM_LIB").is_some();
     if !is_present {
-        common::skip("it needs the CUDA simulator");
+        super::skip("it needs the CUDA simulator");
     }
-    is_present && common::device("cuda").is_some()
+    is_present && super::device("cuda").is_some()
 }
 
 pub struct Child {
@@ -27,15 +26,17 @@ pub struct Child {
 impl Child {
     /// Runs the current test again with these variables. It must pass.
     pub fn run(variables: &[(&str, &str)]) -> Self {
-        let (test, log) = (std::thread::current().name().unwrap().to_owned(), tempfile::NamedTempFile::new().unwrap());
+        Self::run_tests(&["--exact", std::thread::current().name().unwrap(), "--include-ignored"], variables)
+    }
+
+    /// Runs the tests of this binary that the arguments select. There must be some, and they must pass.
+    pub fn run_tests(arguments: &[&str], variables: &[(&str, &str)]) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command
-            .args(["--exact", &test, "--nocapture", "--include-ignored"])
-            .env(ROLE, "1")
-            .env("CUDASIM_LOG", log.path());
+        command.args(arguments).arg("--nocapture").env(ROLE, "1").env("CUDASIM_LOG", log.path());
         let result = command.envs(variables.iter().copied()).output().unwrap();
         let output = String::from_utf8_lossy(&[result.stdout, result.stderr].concat()).into_owned();
-        assert!(result.status.success() && output.contains("1 passed"), "with {variables:?}:\n{output}");
+        assert!(result.status.success() && !output.contains("running 0 tests"), "with {variables:?}:\n{output}");
         let events =
             std::fs::read_to_string(log).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         Self { output, events }
@@ -48,7 +49,7 @@ impl Child {
 
 /// In the parent, runs the test as a child and says to stop. Without a GPU, also says to stop.
 pub fn is_isolated() -> bool {
-    if !is_child() && common::device("cuda").is_some() {
+    if !is_child() && super::device("cuda").is_some() {
         Child::run(&[]);
     }
     is_child()
