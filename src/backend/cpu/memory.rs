@@ -2,13 +2,13 @@
 
 use super::simd::LINE;
 use super::{Cpu, Engine};
-use crate::backend::{Buffer, Memory, Place};
+use crate::backend::{Buffer, Memory, Place, unpoisoned};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
 use std::alloc::{self, Layout};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 /// Initialised memory from the global allocator.
 struct Allocation {
@@ -81,7 +81,7 @@ struct Cache(Vec<Allocation>);
 impl Cache {
     fn shared() -> MutexGuard<'static, Self> {
         static CACHE: Mutex<Cache> = Mutex::new(Cache(Vec::new()));
-        CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+        unpoisoned(CACHE.lock())
     }
 
     /// The newest allocation that wastes at most a quarter of `bytes`.

@@ -1,9 +1,8 @@
 //! Device memory and pinned host memory that tensors own.
 
 use super::address::{Address, Turn};
-use super::context::unpoisoned;
 use super::driver::During;
-use crate::backend::{Buffer, Memory, Place};
+use crate::backend::{Buffer, Memory, Place, unpoisoned};
 use crate::dtype::Element;
 use crate::error::Result;
 use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, DevicePtrMut, result, sys};

@@ -5,6 +5,7 @@
 
 use super::driver::{During, driver_version};
 use super::{nvrtc, staging::Staging};
+use crate::backend::unpoisoned;
 use crate::error::{Error, Result};
 use crate::program::Kernel;
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
@@ -13,7 +14,7 @@ use std::any::Any;
 use std::ffi::{CString, c_void};
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 const OLDEST_ARCH: u32 = 75;
 
@@ -65,11 +66,6 @@ unsafe impl<T> Sync for Handle<T> {}
 
 pub(crate) type Function = Handle<sys::CUfunc_st>;
 type Module = Handle<sys::CUmod_st>;
-
-/// A panic under one of the crate's locks leaves nothing half-changed.
-pub(super) fn unpoisoned<G>(guard: Result<G, PoisonError<G>>) -> G {
-    guard.unwrap_or_else(PoisonError::into_inner)
-}
 
 fn bind_and_identify(context: &CudaContext) -> Result<u64> {
     driver_version()?;

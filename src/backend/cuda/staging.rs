@@ -1,7 +1,8 @@
 //! Transfers through a few reused pinned buffers, so that the host fills one while the bus empties another.
 
-use super::context::{Handle, unpoisoned};
+use super::context::Handle;
 use super::driver::During;
+use crate::backend::unpoisoned;
 use crate::error::Result;
 use cudarc::driver::{CudaStream, result, sys};
 use std::{collections::VecDeque, ops::Range, sync::Mutex};

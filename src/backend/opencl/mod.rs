@@ -4,7 +4,8 @@ mod platform;
 
 pub(crate) use platform::open;
 
-use super::portable::{Dialect, Dispatch, Driver, Limits, Shader, lock, software_note};
+use super::portable::{Dialect, Dispatch, Driver, Limits, Shader, software_note};
+use crate::backend::unpoisoned;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::program::Primitive;
@@ -142,7 +143,8 @@ impl OpenCl {
     /// # Safety
     /// As for `Driver::dispatch`.
     unsafe fn enqueue(&self, dispatch: &Dispatch<'_, Self>) -> Result<(), ClError> {
-        let (kernel, block) = (lock(&dispatch.pipeline.kernel), bytemuck::cast_slice::<_, u8>(dispatch.arguments));
+        let (kernel, block) =
+            (unpoisoned(dispatch.pipeline.kernel.lock()), bytemuck::cast_slice::<_, u8>(dispatch.arguments));
         let (last, block_address) = (2 * dispatch.bindings.len() as u32, block.as_ptr().cast_mut().cast());
         // SAFETY: the arguments follow kernels/opencl/entry.cl, and the caller vouches for their values. The driver
         // only reads the block, before these calls return, and keeps each buffer alive while a queued kernel uses it.

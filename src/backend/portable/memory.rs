@@ -1,7 +1,6 @@
 //! Device buffers, and a bounded pool of freed ones.
 
-use super::lock;
-use crate::backend::{Buffer, Memory, Place};
+use crate::backend::{Buffer, Memory, Place, unpoisoned};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -20,18 +19,18 @@ impl<B> Pool<B> {
     }
 
     pub fn take(&self, capacity: usize) -> Option<B> {
-        let mut free = lock(&self.free);
+        let mut free = unpoisoned(self.free.lock());
         let found = free.iter().rposition(|&(_, size)| size == capacity)?;
         free.remove(found).map(|(buffer, _)| buffer)
     }
 
     pub fn clear(&self) {
-        lock(&self.free).clear();
+        unpoisoned(self.free.lock()).clear();
     }
 
     fn give(&self, buffer: B, capacity: usize) {
         if capacity <= self.most_bytes {
-            let mut free = lock(&self.free);
+            let mut free = unpoisoned(self.free.lock());
             free.push_back((buffer, capacity));
             while free.len() > Self::MOST_BUFFERS || free.iter().map(|(_, size)| size).sum::<usize>() > self.most_bytes
             {
@@ -64,7 +63,7 @@ impl<B> Allocation<B> {
 
     /// The buffer, for the user. It will never be reused.
     pub fn expose(&self) -> &B {
-        *lock(&self.pool) = Weak::new();
+        *unpoisoned(self.pool.lock()) = Weak::new();
         self.buffer()
     }
 }
@@ -77,7 +76,7 @@ impl<B: Send + Sync + 'static> Buffer for Allocation<B> {
 
 impl<B> Drop for Allocation<B> {
     fn drop(&mut self) {
-        if let (Some(pool), Some(buffer)) = (lock(&self.pool).upgrade(), self.buffer.take()) {
+        if let (Some(pool), Some(buffer)) = (unpoisoned(self.pool.lock()).upgrade(), self.buffer.take()) {
             pool.give(buffer, self.capacity);
         }
     }

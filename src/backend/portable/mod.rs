@@ -13,7 +13,7 @@ mod variant;
 pub(crate) use policy::Limits;
 pub(crate) use source::{Dialect, Shader};
 
-use super::{Backend, Buffer, Job, Memory, Place};
+use super::{Backend, Buffer, Job, Memory, Place, unpoisoned};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
@@ -23,7 +23,7 @@ use piece::Cutter;
 use pipelines::Pipelines;
 use policy::{CHUNK_BYTES, Policy};
 use smallvec::SmallVec;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::{any::Any, fmt, ops::Range};
 use variant::Variant;
 
@@ -97,7 +97,7 @@ impl<D: Driver> Opened<D> {
     }
 
     pub fn get(&self, index: usize, open: impl FnOnce() -> Result<D>) -> Result<Portable<D>> {
-        let mut opened = lock(&self.0);
+        let mut opened = unpoisoned(self.0.lock());
         opened.retain(|(_, state)| !state.driver.is_lost());
         if let Some((_, state)) = opened.iter().find(|&&(known, _)| known == index) {
             return Ok(Portable(state.clone()));
@@ -282,9 +282,4 @@ impl<D: Driver> fmt::Display for Portable<D> {
 /// How [`Backend::description`] ends for a driver that runs on the host's processor.
 pub(crate) fn software_note(is_software: bool) -> &'static str {
     if is_software { ", a software driver" } else { "" }
-}
-
-/// No lock here guards state that a panic could leave half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,8 @@
 
 use super::source::{Shader, Value, float_arithmetic};
 use super::variant::{Variant, operand_bits};
-use super::{Driver, lock, policy::Policy};
+use super::{Driver, policy::Policy};
+use crate::backend::unpoisoned;
 use crate::error::{Error, Result};
 use crate::program::Kernel;
 use rustc_hash::FxHashMap;
@@ -38,7 +39,7 @@ impl<D: Driver> Pipelines<D> {
     }
 
     pub fn get(&self, driver: &D, kernel: &Kernel, variant: Variant, policy: &Policy) -> Result<Arc<Compiled<D>>> {
-        if let Some(found) = lock(&self.by_kernel).get(kernel).and_then(|variants| variants.get(&variant)) {
+        if let Some(found) = unpoisoned(self.by_kernel.lock()).get(kernel).and_then(|variants| variants.get(&variant)) {
             return Ok(found.clone());
         }
         let unsupported = |what| Error::Unsupported { device: driver.to_string(), what };
@@ -46,7 +47,7 @@ impl<D: Driver> Pipelines<D> {
             return Err(unsupported(what));
         }
         let (shader, values) = Shader::new(kernel, variant, policy).map_err(|what| unsupported(what.into()))?;
-        let mut by_text = lock(&self.by_text);
+        let mut by_text = unpoisoned(self.by_text.lock());
         let pipeline = match by_text.get(&shader) {
             Some(pipeline) => pipeline.clone(),
             None => {
@@ -59,7 +60,7 @@ impl<D: Driver> Pipelines<D> {
             }
         };
         let compiled = Arc::new(Compiled { pipeline, values });
-        lock(&self.by_kernel).entry(kernel.clone()).or_default().insert(variant, compiled.clone());
+        unpoisoned(self.by_kernel.lock()).entry(kernel.clone()).or_default().insert(variant, compiled.clone());
         Ok(compiled)
     }
 }

@@ -4,7 +4,8 @@ mod adapter;
 
 pub(crate) use adapter::open;
 
-use super::portable::{Dialect, Dispatch, Driver, Limits, Shader, lock, software_note};
+use super::portable::{Dialect, Dispatch, Driver, Limits, Shader, software_note};
+use crate::backend::unpoisoned;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::program::Primitive;
@@ -173,7 +174,7 @@ impl Driver for Wgpu {
     }
 
     unsafe fn dispatch(&self, dispatch: &Dispatch<'_, Self>) -> Result<()> {
-        let (arguments, Pipeline { pipeline, layout }) = (lock(&self.arguments), dispatch.pipeline);
+        let (arguments, Pipeline { pipeline, layout }) = (unpoisoned(self.arguments.lock()), dispatch.pipeline);
         let windows = dispatch.bindings.iter().map(|(buffer, window)| wgpu::BufferBinding {
             buffer,
             offset: window.start as u64,

@@ -2,6 +2,7 @@
 //! how a block is gathered.
 
 mod nibble;
+mod operand;
 mod shortcuts;
 mod tiling;
 mod window;

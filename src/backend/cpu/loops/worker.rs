@@ -1,5 +1,6 @@
 //! One thread's way through its tiles: gather a block of each input, evaluate, and scatter the outputs.
 
+use super::operand::Operand;
 use super::shortcuts::{run_long_rows, stream_transposed};
 use super::tiling::{clipped, following};
 use super::window::copy_looking_ahead;
@@ -10,61 +11,8 @@ use crate::backend::cpu::fused::Evaluator;
 use crate::backend::cpu::memory::try_vec;
 use crate::backend::cpu::simd::{LINE, Lookahead, Native, Rows};
 use crate::error::Result;
-use crate::plan::{Access, Track};
 use smallvec::SmallVec;
-use std::{mem::MaybeUninit, ops::Range};
-
-#[repr(C, align(64))]
-struct Line(MaybeUninit<[u8; LINE]>);
-
-/// A track, and the memory through which one thread moves it.
-struct Operand<'a> {
-    /// Its number among the evaluator's sources, or among its outputs.
-    number: usize,
-    track: &'a Track,
-    base: *mut u8,
-    /// The current tile, and the current strip, in the operand's own memory.
-    tile: Window,
-    home: Window,
-    /// Where blocks of that strip are: `home`, or the staging memory.
-    window: Window,
-    /// Holds a whole strip of a transposed operand, in the loop's order.
-    staging: Vec<Line>,
-    /// What a source's register holds. A broadcast row need not be gathered again.
-    held: Option<(Window, Extent)>,
-    /// It is a source that comes from memory along the rows, each element once.
-    prefetches: bool,
-}
-
-impl<'a> Operand<'a> {
-    fn new(task: &Task<'a>, number: usize, index: usize) -> Result<Self> {
-        let (track, base) = (&task.plan.tracks[index], task.bases.get(index).copied().unwrap_or_default());
-        let home = Window { base, bits: track.bits, start: 0, strides: [0; 3] };
-        let staged = if track.access == Access::Transposed {
-            task.staged(task.tiling.strip, home.size()).iter().product()
-        } else {
-            0
-        };
-        let staging = try_vec((staged * home.size()).div_ceil(LINE), || Line(MaybeUninit::uninit()))?;
-        let is_read_once = track.bits != 0 && track.access == Access::Contiguous && !track.strides.contains(&0);
-        let prefetches = task.is_large && !task.is_tiled() && is_read_once;
-        Ok(Self { prefetches, number, track, base, tile: home, home, window: home, staging, held: None })
-    }
-
-    fn is_staged(&self) -> bool {
-        !self.staging.is_empty()
-    }
-
-    #[inline(always)]
-    fn enter(&mut self, task: &Task<'_>, corner: Extent, extent: Extent) {
-        (self.home, self.window) = (self.tile.moved(corner), self.tile.moved(corner));
-        if self.is_staged() {
-            let size = self.tile.size();
-            self.window = Window::dense(self.staging.as_mut_ptr().cast(), size, task.staged(extent, size));
-            self.held = None;
-        }
-    }
-}
+use std::ops::Range;
 
 pub(super) struct Worker<'a> {
     task: &'a Task<'a>,

@@ -2,6 +2,8 @@
 
 mod casts;
 mod jobs;
+mod kernels;
+mod layouts;
 mod math;
 mod reference;
 

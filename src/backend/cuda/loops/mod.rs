@@ -25,7 +25,7 @@ use policy::{Operand, Policy};
 use std::sync::LazyLock;
 use variant::{Access, Form, Variant};
 
-static POLICY: LazyLock<Policy> = LazyLock::new(|| Policy::new(crate::settings::tuned));
+pub(super) static POLICY: LazyLock<Policy> = LazyLock::new(|| Policy::new(crate::settings::tuned));
 
 /// Compiles every variant that a plan of this kind, rank and access could select.
 pub(crate) fn prepare(context: &Context, kernel: &Kernel, plan: &Plan) -> Result<()> {

@@ -23,6 +23,8 @@ pub struct Policy {
     pub min_ragged_chunks: u32,
     pub min_tiled_plane: u32,
     pub max_launch: u32,
+    pub plenty_of_groups: u32,
+    pub smallest_team: u32,
 }
 
 /// What the policy knows of an operand, or of a position track.
@@ -71,7 +73,16 @@ impl Policy {
             min_tiled_plane: within("cuda_min_tiled_plane", 512, 1, 1 << 20),
             // All loops but the flat ones index with 32 bits, and larger work is split. The rest is room for padding.
             max_launch: within("cuda_max_launch", 1 << 29, 2, 1 << 29),
+            // With this many groups to quantise, one thread for each fills the largest GPU.
+            plenty_of_groups: within("cuda_plenty_of_groups", 1 << 16, 1, 1 << 30),
+            // A group that keeps fewer threads busy is short enough for one.
+            smallest_team: within("cuda_smallest_team", 8, 1, 1 << 30),
         }
+    }
+
+    /// Whether a quantiser that reads down its rows gives a thread to each group, rather than a team of `wanted`.
+    pub fn suits_one_thread_each(&self, groups: usize, wanted: usize) -> bool {
+        wanted < self.smallest_team as usize || groups >= self.plenty_of_groups as usize
     }
 
     /// The variant of this form for a kernel of `nodes` nodes. It is the same on every architecture, so that PTX that

@@ -3,13 +3,11 @@
 use super::form::{Form, THREADS};
 use crate::backend::Memory;
 use crate::backend::cuda::Address;
-use crate::backend::cuda::loops::{Arguments, Divisor};
+use crate::backend::cuda::loops::{Arguments, Divisor, POLICY};
 use crate::backend::quant::{Axis, Cell, ELEMENTS, Grouping, Job, Recipe, Rule, SCALES, SOURCES, Swizzle, TRANSPOSED};
 use crate::error::{Error, Result};
 use crate::program::Kernel;
-use crate::settings::tuned;
 use bytemuck::{Pod, Zeroable};
-use std::sync::LazyLock;
 
 const WARP: usize = 32;
 /// The axes that `Parameters` in `variant.cuh` has room for.
@@ -18,10 +16,6 @@ const AXES: usize = 6;
 const MAX_COUNT: usize = 1 << 30;
 /// Any axis that is too long then has enough groups to be split.
 const MAX_GROUP: usize = MAX_COUNT / 4;
-/// A job with a longer axis or more threads is split. Tests lower it.
-static LAUNCH_COUNT: LazyLock<usize> = LazyLock::new(|| tuned("cuda_max_launch", MAX_COUNT).min(MAX_COUNT));
-/// With this many groups, one thread for each fills the largest GPU.
-const PLENTY_OF_GROUPS: usize = 1 << 16;
 
 /// The start of a kernel's parameters, as in `variant.cuh`.
 #[repr(C)]
@@ -108,7 +102,7 @@ impl<'a> Geometry<'a> {
             this.form = if is_aligned { Form::AlignedGroups } else { Form::Groups };
             let wanted = this.chunks().div_ceil(this.unroll()).next_power_of_two();
             // Reading downward, lanes are neighbours in memory only if each has a group to itself.
-            let is_solitary = is_downward && rows.group == 1 && (wanted <= 4 || this.items() >= PLENTY_OF_GROUPS);
+            let is_solitary = is_downward && rows.group == 1 && POLICY.suits_one_thread_each(this.items(), wanted);
             this.team = if is_solitary { 1 } else { wanted.min(THREADS) };
         }
         this
@@ -199,9 +193,10 @@ impl<'a> Geometry<'a> {
         }
         let least = |index| if index == 0 { Swizzle::TILE[1] } else { 1 };
         let axes = || self.axes().enumerate().filter(|&(index, (_, count))| count > least(index));
-        let has_too_many_threads = self.items().saturating_mul(self.team) > *LAUNCH_COUNT;
+        let most = POLICY.max_launch as usize;
+        let has_too_many_threads = self.items().saturating_mul(self.team) > most;
         let cut = (axes().filter(|&(index, _)| index >= AXES).last())
-            .or_else(|| axes().find(|(_, (axis, _))| axis.len > *LAUNCH_COUNT))
+            .or_else(|| axes().find(|(_, (axis, _))| axis.len > most))
             .or_else(|| axes().max_by_key(|&(_, (_, count))| count).filter(|_| has_too_many_threads));
         let Some((index, (axis, count))) = cut else { return Ok(None) };
         // A power of two keeps the alignment, and the tiles of swizzled scales.
