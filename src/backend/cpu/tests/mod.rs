@@ -12,6 +12,7 @@ use super::{Engine, policy::Policy, simd::Simd};
 use crate::dtype::{DType, Format};
 use crate::scalar::is_nan;
 use fastrand::Rng;
+use std::{io::Write, sync::LazyLock};
 
 /// `CASTIRON_TEST_STRIDE=n` keeps one case in `n`, for emulators and memory checkers. Make it odd.
 fn stride() -> usize {
@@ -74,6 +75,15 @@ fn near_a_tie(rng: &mut Rng, bits: u32) -> u64 {
     (rng.u64(..) & !run).wrapping_add_signed(rng.i64(-1..=1)) & u64::MAX >> (64 - bits)
 }
 
+/// valgrind emulates the instruction for `i64` to `f32` with two roundings.
+static MACHINE_ROUNDS_TWICE: LazyLock<bool> = LazyLock::new(|| {
+    let is_wrong = std::hint::black_box((1i64 << 60) + (1 << 36) + 1) as f32 == (1u64 << 60) as f32;
+    if is_wrong {
+        _ = writeln!(std::io::stderr(), "skipped: i64 values of more than 53 digits, which this machine rounds twice");
+    }
+    is_wrong
+});
+
 /// A stored pattern, which need not be canonical. Those of wide types favour the values where rounding goes wrong.
 fn pattern(rng: &mut Rng, dtype: DType) -> u64 {
     let width = 8 * dtype.size() as u32;
@@ -103,6 +113,9 @@ fn pattern(rng: &mut Rng, dtype: DType) -> u64 {
         Format::Bool => [0, 0, 1, rng.u64(..)][rng.usize(..4)],
         _ => rng.u64(..),
     };
+    if dtype == DType::I64 && *MACHINE_ROUNDS_TWICE {
+        return bits as i64 as f64 as i64 as u64;
+    }
     bits & u64::MAX >> (64 - width)
 }
 
