@@ -32,9 +32,9 @@ impl Policy {
             // Memory works only while requests keep coming, so a long stretch of arithmetic leaves it idle. A core also
             // drops prefetches when it is asked for more than about twenty lines at once.
             stream_block_bytes: tuned("cpu_stream_block", 1024).min(1 << 16),
-            // From the size of a last-level cache on, a result would be evicted before anyone reads it. Streaming
-            // then saves reading each line in order to overwrite it.
-            stream_from_bytes: tuned("cpu_stream_from", 32 << 20),
+            // From half of a last-level cache on, which other work shares, a result would be evicted before anyone
+            // reads it. Streaming then saves reading each line in order to overwrite it.
+            stream_from_bytes: tuned("cpu_stream_from", 16 << 20),
             // Latency times bandwidth, and a margin.
             prefetch_bytes: tuned("cpu_prefetch", 1024),
             // The hardware prefetches only so far along one stream, and stops at each page. Reading four at once
