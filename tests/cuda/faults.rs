@@ -13,8 +13,9 @@ const CALLS: &str = "cuDriverGetVersion cuInit cuDeviceGetCount cuDevicePrimaryC
     cuMemcpyPeerAsync cuEventCreate cuEventRecord cuEventSynchronize cuEventDestroy cuStreamWaitEvent \
     cuStreamIsCapturing cuStreamSynchronize";
 
-/// The failed call is the free itself, or cudarc's `alloc` drops its pointer when it cannot create the buffer's events.
-const LEAKING: &[&str] = &["cuMemFreeAsync", "cuMemFreeHost", "cuEventCreate"];
+/// The failed call is the free itself, or cudarc's `alloc` drops its pointer when it cannot bind the context for the
+/// buffer's events, or create them.
+const LEAKING: &[&str] = &["cuMemFreeAsync", "cuMemFreeHost", "cuCtxGetCurrent", "cuEventCreate"];
 
 fn work(contexts: &mut Vec<std::sync::Arc<CudaContext>>) -> Result<(), Box<dyn Error>> {
     let gpus = [Device::cuda(0)?, Device::cuda(1)?];
@@ -56,7 +57,8 @@ fn fail_each_call(times: std::ops::RangeInclusive<usize>) {
                 ("CUDASIM_PTXAS", "0"),
                 ("CASTIRON_CACHE", cache),
             ]);
-            assert!(child.count("alloc") == child.count("free") || LEAKING.contains(&call), "{setting} leaks");
+            let leaked = child.count("alloc") - child.count("free");
+            assert!(leaked <= usize::from(LEAKING.contains(&call)), "{setting} leaks {leaked} buffers");
             reports += child.output.matches("reported: ").count();
         }
         assert!(reports > 0, "no failure of {call} was reported");

@@ -129,6 +129,17 @@ fn flat_loops_move_whole_sectors_in_wide_accesses() {
     });
 }
 
+/// A warp stores 512 bytes here, which is more than an allocation's alignment.
+#[test]
+fn an_output_on_any_cache_line_leaves_a_narrow_input_on_its_sectors() {
+    with_meter(|meter| {
+        for line in 0..4 {
+            let whole = View::row_major(&[1 << 16]);
+            meter.read_cast((I4, I64), [whole.clone(), whole.starting_at(16 * line)]).check_sectors(1.0);
+        }
+    });
+}
+
 #[test]
 #[ignore = "compiles 529 kernels"]
 fn every_pair_moves_whole_sectors_in_wide_accesses() {

@@ -135,7 +135,8 @@ impl Context {
             // SAFETY: no thread can reach the modules any more, and their kernels have finished.
             unsafe { result::module::unload(module.0) }.during("cuModuleUnload", this.ordinal)
         };
-        modules.into_iter().map(unload).fold(this.staging.free(), Result::and)
+        // SAFETY: the context is current and idle.
+        modules.into_iter().map(unload).fold(unsafe { this.staging.free() }, Result::and)
     }
 
     pub fn forbid_compiling(&self, forbidden: bool) {

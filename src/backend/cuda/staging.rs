@@ -102,19 +102,34 @@ impl Staging {
         }
     }
 
-    fn destroy(&self, piece: Piece) -> Result<()> {
-        // SAFETY: the piece is owned, and its last copy has finished before it is freed.
+    /// # Safety
+    /// The piece's last copy must have finished.
+    unsafe fn destroy(&self, piece: Piece) -> Result<()> {
+        // SAFETY: the piece is owned, and nothing uses it.
         unsafe {
-            result::event::synchronize(piece.done.0).during("cuEventSynchronize", self.ordinal)?;
             let freed = result::free_host(piece.start.0.cast()).during("cuMemFreeHost", self.ordinal);
             freed.and(result::event::destroy(piece.done.0).during("cuEventDestroy", self.ordinal))
         }
     }
 
-    /// The context must be current.
-    pub fn free(&self) -> Result<()> {
+    /// A piece that cannot be waited for stays in the pool.
+    fn retire(&self, piece: Piece) -> Result<()> {
+        // SAFETY: the event is alive, and complete before the piece is destroyed.
+        unsafe {
+            if let Err(error) = result::event::synchronize(piece.done.0).during("cuEventSynchronize", self.ordinal) {
+                unpoisoned(self.idle.lock()).push_front(piece);
+                return Err(error);
+            }
+            self.destroy(piece)
+        }
+    }
+
+    /// # Safety
+    /// The context must be current, and all its copies finished.
+    pub unsafe fn free(&self) -> Result<()> {
         let idle = std::mem::take(&mut *unpoisoned(self.idle.lock()));
-        idle.into_iter().map(|piece| self.destroy(piece)).fold(Ok(()), Result::and)
+        // SAFETY: passed on from the caller.
+        idle.into_iter().map(|piece| unsafe { self.destroy(piece) }).fold(Ok(()), Result::and)
     }
 }
 
@@ -151,7 +166,7 @@ impl Drop for Lease<'_> {
             idle.extend(self.0.take());
             if idle.len() > MAX_IDLE { idle.pop_front() } else { None }
         };
-        if let Some(Err(error)) = surplus.map(|piece| self.1.destroy(piece)) {
+        if let Some(Err(error)) = surplus.map(|piece| self.1.retire(piece)) {
             log::warn!("could not free staging memory: {error}");
         }
     }

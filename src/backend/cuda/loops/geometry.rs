@@ -10,6 +10,7 @@ use crate::program::Kernel;
 
 /// Leaves room for the functor's tables within the 48 KiB that a block gets without asking.
 const MAX_SHARED_BYTES: u32 = 44 << 10;
+const LINE_BITS: u32 = 128 * 8;
 
 /// The forms that [`Geometry::choose`] can give for this plan, over all lengths, strides and addresses.
 pub fn possible_forms(plan: &Plan) -> &'static [Form] {
@@ -169,8 +170,10 @@ impl Geometry<'_> {
         let mut start = 0;
         match variant.form {
             Form::Flat | Form::Shifted => {
-                // Starting early makes each warp's stores whole sectors.
-                start = self.origin(self.first_output()) & u64::from(WARP * n - 1);
+                // Starting early makes each warp's stores whole sectors. Going back by more than a cache line could
+                // only take an aligned input off its own sectors.
+                let lead = self.first_output();
+                start = self.origin(lead) & u64::from((WARP * n).min(LINE_BITS >> plan.tracks[lead].bits.ilog2()) - 1);
                 let (end, margin) = (start + plan.shape[0] as u64, u64::from(variant.form == Form::Shifted));
                 let chunk_at = |element: u64| element >> n.ilog2();
                 let body_start = chunk_at(start + u64::from(n - 1)) + margin;
