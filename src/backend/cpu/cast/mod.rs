@@ -44,12 +44,19 @@ pub(crate) struct Route {
     len: usize,
     /// The bytes in a source element and in a result.
     pub sizes: [usize; 2],
+    /// It only clears the unused bits of its type, which a route that follows would not read.
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
+    is_mask: bool,
 }
 
 impl Route {
     /// Adds a route that takes this one's results, unless that would be too long or need noise.
     #[cfg(feature = "std")]
     pub fn try_append(&mut self, next: &Self) -> bool {
+        if self.is_mask {
+            *self = *next;
+            return true;
+        }
         let fits = self.len + next.len <= self.stages.len()
             && !self.stages().iter().chain(next.stages()).any(Stage::is_stochastic);
         if fits {

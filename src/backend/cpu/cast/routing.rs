@@ -10,13 +10,13 @@ use crate::scalar::{Conversion, Overflow, Rounding};
 
 impl Route {
     fn empty(from: DType, to: DType) -> Self {
-        Self { stages: [Stage::F32ToF64; MAX_STAGES], len: 0, sizes: [from.size(), to.size()] }
+        Self { stages: [Stage::F32ToF64; MAX_STAGES], len: 0, sizes: [from.size(), to.size()], is_mask: false }
     }
 
     /// A copy that makes each pattern canonical.
     #[cfg(feature = "std")]
     pub fn copy(dtype: DType) -> Self {
-        Self::cast(dtype, dtype, Conversion::default_for(dtype))
+        Self { is_mask: dtype.bits() < 8, ..Self::cast(dtype, dtype, Conversion::default_for(dtype)) }
     }
 
     /// `conversion` must be simplified.

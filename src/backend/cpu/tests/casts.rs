@@ -69,10 +69,11 @@ fn every_cast_equals_the_definition() {
     for &from in DType::ALL {
         let mut patterns = sources(rng, from);
         // Loops have shortcuts for a group without a NaN or a huge value, which random patterns seldom make.
-        let is_moderate = |&bits: &u64| {
-            (-1e9..1e9).contains(&f64::from_bits(Number::from_bits(from, bits).to_bits(DType::F64, Mode::new())))
-        };
-        patterns.extend(patterns.iter().copied().filter(is_moderate).take(8000).collect::<Vec<_>>());
+        let value = |bits| f64::from_bits(Number::from_bits(from, bits).to_bits(DType::F64, Mode::new()));
+        for limit in [1e9, 2.5e15] {
+            let moderate = patterns.iter().copied().filter(|&bits| value(bits).abs() < limit);
+            patterns.extend(moderate.take(6000).collect::<Vec<_>>());
+        }
         let noise: Vec<_> = patterns.iter().map(|_| near_a_tie(rng, 16)).collect();
         for &to in DType::ALL {
             for conversion in conversions(from, to) {

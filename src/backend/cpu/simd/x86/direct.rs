@@ -4,10 +4,10 @@
 //! these pairs a third to a half of the speed of memory.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
-use super::formats::{Brain, Byte, Half, Packed, Single, Truncated, Verbatim};
+use super::formats::{Brain, Byte, Half, Packed, Single, Truncated, Verbatim, Word};
 use super::group::{Decode, Encode, Floats, Kernel, Results, each};
 use super::minifloat::{PowerOfTwo, Widener};
-use super::wide::{ALL_DIGITS, Capped, Double, FEW_DIGITS, Narrowed, UPPER_WORD};
+use super::wide::{ALL_DIGITS, Capped, Double, DoubleToLong, DoubleToWord, FEW_DIGITS, Narrowed, UPPER_WORD};
 use crate::backend::cpu::cast::Stage;
 use crate::backend::cpu::simd::{Block, GROUP, LINE, Streaming, in_groups};
 use crate::dtype::DType;
@@ -32,6 +32,8 @@ pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<
         [Stage::IntToF32(DType::I8), ref rest @ ..] => then_encode(Byte::<true>, rest, block, streaming),
         [Stage::IntToF32(DType::U8), ref rest @ ..] => then_encode(Byte::<false>, rest, block, streaming),
         [Stage::F64ToF32] => run(&Chain(Narrowed::<_, ALL_DIGITS>(Double), Single), block, streaming),
+        [Stage::F64ToInt { signed }] => run(&DoubleToWord(signed), block, streaming),
+        [Stage::F64ToLong(long)] => run(&DoubleToLong(long), block, streaming),
         [Stage::F64ToOddF32, ref rest @ ..] => encode_any(Narrowed::<_, UPPER_WORD>(Double), rest, block, streaming),
         [Stage::F64ToCoarseF32, ref rest @ ..] => {
             encode_in_range(Narrowed::<_, FEW_DIGITS>(Double), rest, block, streaming)
@@ -69,6 +71,7 @@ unsafe fn then_encode(decode: impl Decode, mut stages: &[Stage], block: &Block, 
 unsafe fn encode_any(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
         [Stage::F32ToF64] => run(&Chain(decode, Double), block, streaming),
+        [Stage::F32ToInt { signed }] => run(&Chain(decode, Word(signed)), block, streaming),
         [Stage::F32ToLong(long)] => run(&Chain(decode, long), block, streaming),
         [Stage::F32ToNarrowInt { size: 2, truncator }] => {
             run(&Chain(decode, Truncated::<2>(truncator)), block, streaming)

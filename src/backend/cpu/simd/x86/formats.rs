@@ -154,6 +154,34 @@ impl<const SIZE: usize> Encode for Truncated<SIZE> {
     }
 }
 
+/// To `i32` if this is true, and otherwise to `u32`.
+#[derive(Clone, Copy)]
+pub(super) struct Word(pub bool);
+
+impl Encode for Word {
+    const SIZE: usize = 4;
+
+    #[inline(always)]
+    unsafe fn encode(&self, x: Floats, to: &mut Results) {
+        let sign_bit = _mm256_set1_ps((1u32 << 31) as f32);
+        // NaN, and what does not fit, converts to `i32::MIN`.
+        [to[0], to[1], to[2], to[3]] = if self.0 {
+            each!(i in [0, 1, 2, 3] => {
+                let number = _mm256_and_ps(x[i], _mm256_cmp_ps::<_CMP_ORD_Q>(x[i], x[i]));
+                let is_beyond = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_GE_OQ>(number, sign_bit));
+                _mm256_xor_si256(_mm256_cvttps_epi32(number), is_beyond)
+            })
+        } else {
+            each!(i in [0, 1, 2, 3] => {
+                let number = _mm256_max_ps(x[i], _mm256_setzero_ps());
+                let (low, high) = (_mm256_cvttps_epi32(number), _mm256_cvttps_epi32(_mm256_sub_ps(number, sign_bit)));
+                let excess = _mm256_or_si256(high, _mm256_srai_epi32::<31>(high));
+                _mm256_or_si256(low, _mm256_and_si256(excess, _mm256_srai_epi32::<31>(low)))
+            })
+        };
+    }
+}
+
 /// Packs a kernel's 4-bit results. Its elements are pairs of that kernel's.
 #[derive(Clone, Copy)]
 pub(super) struct Packed<K>(pub K);

@@ -68,7 +68,11 @@ impl Encode for PowerOfTwo {
 type Table = [[u8; 16]; 2];
 
 /// Widens to `f16` or `bf16` by adding look-ups. A normal code's result is linear in its two nibbles.
+///
+/// It is copied for each block. Unaligned, one of those stores can straddle two lines, which halves the speed of a
+/// loop that streams.
 #[derive(Clone, Copy)]
+#[repr(align(32))]
 pub(super) struct Widener {
     by_low_nibble: Table,
     /// This part has no low byte.

@@ -45,15 +45,73 @@ impl Encode for Long {
         // What does not fit converts to `i32::MIN`.
         let lowest = _mm256_min_epi32(_mm256_min_epi32(whole[0], whole[1]), _mm256_min_epi32(whole[2], whole[3]));
         if _mm256_movemask_epi8(_mm256_cmpeq_epi32(lowest, words(1 << 31))) != 0 {
-            let (floats, mut codes) = (x, [words(0); 8]);
-            let block = Block::unary(Simd(Level::Avx2), floats.as_ptr().cast(), codes.as_mut_ptr().cast(), GROUP);
-            Stage::F32ToLong(*self).run_portably(&block);
-            *to = codes;
+            let floats = x;
+            *to = run_portably(Stage::F32ToLong(*self), floats.as_ptr().cast());
             return;
         }
         for (index, whole) in whole.into_iter().enumerate() {
             let lanes = [_mm256_castsi256_si128(whole), _mm256_extracti128_si256::<1>(whole)];
             [to[2 * index], to[2 * index + 1]] = each!(i in [0, 1] => _mm256_cvtepi32_epi64(lanes[i]));
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn run_portably(stage: Stage, from: *const u8) -> Results {
+    let mut results = [words(0); 8];
+    stage.run_portably(&Block::unary(Simd(Level::Avx2), from, results.as_mut_ptr().cast(), GROUP));
+    results
+}
+
+/// Adding this to a whole number below 2^51 in magnitude adds that number to its bits.
+const INTEGER_BASE: f64 = (3u64 << 51) as f64;
+
+#[inline(always)]
+unsafe fn truncate_onto_base(x: __m256d) -> __m256d {
+    _mm256_add_pd(_mm256_round_pd::<{ _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC }>(x), _mm256_set1_pd(INTEGER_BASE))
+}
+
+/// `f64` to `i32` if this is true, and otherwise to `u32`.
+#[derive(Clone, Copy)]
+pub(super) struct DoubleToWord(pub bool);
+
+impl Kernel for DoubleToWord {
+    const SIZES: [usize; 2] = [8, 4];
+
+    #[inline(always)]
+    unsafe fn apply(&self, from: *const __m256i, to: &mut Results) {
+        let least = if self.0 { i32::MIN.into() } else { 0.0 };
+        let [least, greatest] = each!(x in [least, least + f64::from(u32::MAX)] => _mm256_set1_pd(x));
+        [to[0], to[1], to[2], to[3]] = each!(i in [0, 2, 4, 6] => {
+            let x = Double.doubles(from.add(i));
+            let sums = each!(j in [0, 1] => {
+                let number = _mm256_and_pd(x[j], _mm256_cmp_pd::<_CMP_ORD_Q>(x[j], x[j]));
+                _mm256_castpd_si256(truncate_onto_base(_mm256_min_pd(greatest, _mm256_max_pd(least, number))))
+            });
+            swap_middle(split_words(sums.as_ptr())[0])
+        });
+    }
+}
+
+/// `f64` to a 64-bit integer. Values nearly always have fewer digits than [`INTEGER_BASE`] allows.
+#[derive(Clone, Copy)]
+pub(super) struct DoubleToLong(pub Long);
+
+impl Kernel for DoubleToLong {
+    const SIZES: [usize; 2] = [8, 8];
+
+    #[inline(always)]
+    unsafe fn apply(&self, from: *const __m256i, to: &mut Results) {
+        let (least, base) = (_mm256_set1_pd(-(self.0.sign as f64)), _mm256_castpd_si256(_mm256_set1_pd(INTEGER_BASE)));
+        let mut changed = words(0);
+        for (index, result) in to.iter_mut().enumerate() {
+            let sum =
+                _mm256_castpd_si256(truncate_onto_base(_mm256_max_pd(least, _mm256_loadu_pd(from.add(index).cast()))));
+            (*result, changed) = (_mm256_sub_epi64(sum, base), _mm256_or_si256(changed, _mm256_xor_si256(sum, base)));
+        }
+        // NaN, and what is too large, changes the sum's sign or exponent.
+        if _mm256_testz_si256(changed, _mm256_set1_epi64x(-1 << 52)) == 0 {
+            *to = run_portably(Stage::F64ToLong(self.0), from.cast());
         }
     }
 }
