@@ -16,7 +16,7 @@ fn evaluate(simd: Simd, op: Primitive, x: &[f32], y: &[f32]) -> Vec<f32> {
     results
 }
 
-/// Infinite unless NaN, the sign, and exact zeros and infinities are right.
+/// Infinite unless NaN, the sign, the range, and exact zeros and infinities are right.
 fn error(op: Primitive, x: f32, y: f32, found: f32) -> f64 {
     let exact = f64::from_bits(reference::apply(op, DType::F64, [x, y, y].map(|arg| f64::from(arg).to_bits())));
     if exact.is_nan() || exact == 0.0 || (exact as f32).is_infinite() || !found.is_finite() {
@@ -28,7 +28,8 @@ fn error(op: Primitive, x: f32, y: f32, found: f32) -> f64 {
     }
     let binade = f64::from_bits(exact.to_bits() & 0x7ff << 52).max(f32::MIN_POSITIVE.into());
     let error = (f64::from(found) - exact).abs() / (binade * f64::from(f32::EPSILON));
-    if found.is_sign_negative() == exact.is_sign_negative() { error } else { f64::INFINITY }
+    let is_in_range = found.abs() <= 1.0 || !matches!(op, Sin | Cos | Tanh | Erf);
+    if is_in_range && found.is_sign_negative() == exact.is_sign_negative() { error } else { f64::INFINITY }
 }
 
 fn largest_error(op: Primitive, bound: f64, x: &[f32], y: &[f32], found: &[f32]) -> f64 {
@@ -66,6 +67,18 @@ fn errors_are_bounded_and_bits_do_not_depend_on_level_or_position() {
                 found.zip(&expected).position(|(a, b)| !agree(DType::F32, a.to_bits().into(), b.to_bits().into()));
             assert_eq!(differs.map(|index| (x[index], y[index])), None, "{op:?} on {simd:?}");
         }
+    }
+}
+
+#[test]
+fn sine_and_cosine_peak_at_one() {
+    let peaks =
+        (1..80_000).step_by(stride()).map(|quarters| (f64::from(quarters) * std::f64::consts::FRAC_PI_2) as f32);
+    let x: Vec<_> = peaks
+        .flat_map(|peak| (-8..=8).map(move |step| f32::from_bits(peak.to_bits().wrapping_add_signed(step))))
+        .collect();
+    for (op, bound) in BOUNDS.into_iter().filter(|(op, _)| matches!(op, Sin | Cos)) {
+        largest_error(op, bound, &x, &x, &evaluate(Simd::best(), op, &x, &x));
     }
 }
 
