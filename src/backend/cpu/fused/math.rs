@@ -113,8 +113,7 @@ fn reduced_sin(angle: f32, half_turns: f32, sign: u32) -> f32 {
     let r = half_turns.mul_add(3.430_249e-15, half_turns.mul_add(8.742_278e-8, half_turns.mul_add(-PI, angle)));
     let curve = polynomial!(r * r; -0.166_666_58, 0.008_333_03, -0.000_198_068_42, 2.599_466_1e-6);
     // Next to a quarter turn, rounding can carry the sum past 1.
-    let sine = at_most((r * r * curve).mul_add(r, r), 1.0);
-    f32::from_bits(at_most(-sine, 1.0).to_bits() ^ !sign & 1 << 31)
+    f32::from_bits((r * r * curve).mul_add(r, r).clamp(-1.0, 1.0).to_bits() ^ sign & 1 << 31)
 }
 
 /// For |`x`| up to [`LARGEST_ANGLE`].

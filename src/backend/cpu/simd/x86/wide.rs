@@ -45,6 +45,7 @@ impl Encode for Long {
         // What does not fit converts to `i32::MIN`.
         let lowest = _mm256_min_epi32(_mm256_min_epi32(whole[0], whole[1]), _mm256_min_epi32(whole[2], whole[3]));
         if _mm256_movemask_epi8(_mm256_cmpeq_epi32(lowest, words(1 << 31))) != 0 {
+            // A copy, so that only this rare path needs the vectors in memory.
             let floats = x;
             *to = run_portably(Stage::F32ToLong(*self), floats.as_ptr().cast());
             return;
