@@ -141,6 +141,10 @@ fn two_gpus_exchange_tensors_but_not_buffers() {
     assert_eq!(here.view(&buffer, [9]).unwrap().to_device(&second).unwrap().to_vec().unwrap(), ramp(9));
 }
 
+fn copy_sizes(child: &Child) -> Vec<u64> {
+    child.events.iter().filter(|event| event["event"] == "copy").map(|event| event["bytes"].as_u64().unwrap()).collect()
+}
+
 #[test]
 fn the_fewer_bytes_cross_the_bus_and_a_same_type_cast_launches_nothing() {
     const LEN: usize = 3 << 20;
@@ -156,9 +160,7 @@ fn the_fewer_bytes_cross_the_bus_and_a_same_type_cast_launches_nothing() {
     }
     if has_simulator() {
         let child = Child::run(&[]);
-        let copies =
-            child.events.iter().filter(|event| event["event"] == "copy").map(|event| event["bytes"].as_u64().unwrap());
-        assert_eq!(copies.collect::<Vec<_>>(), [3 << 20, 3 << 20, 4 << 20, 2 << 20, 4 << 20, 2 << 20]);
+        assert_eq!(copy_sizes(&child), [3 << 20, 3 << 20, 4 << 20, 2 << 20, 4 << 20, 2 << 20]);
         assert_eq!(child.count("launch"), 2);
     }
 }
@@ -175,4 +177,16 @@ fn few_elements_may_span_more_than_four_gibibytes() {
     values.lazy().eval_into(&mut sparse).unwrap();
     assert_eq!(sparse.view().flip(0).unwrap().transpose(0, 1).unwrap().to_vec().unwrap(), [5, 3, 1, 6, 4, 2]);
     assert_eq!(stream.clone_dtoh(&buffer.slice(2 * STEP..)).unwrap(), [5, 6]);
+}
+
+#[test]
+fn the_size_of_a_staging_buffer_can_be_tuned() {
+    if is_child() {
+        let values: Vec<u32> = (0..40 << 10).collect();
+        let sent = Tensor::from_vec(values.clone(), [values.len()]).unwrap().to_device(&Device::cuda(0).unwrap());
+        assert_eq!(sent.unwrap().to_vec().unwrap(), values);
+    } else if has_simulator() {
+        let child = Child::run(&[("CASTIRON_TUNE", "cuda_staging_bytes=131072")]);
+        assert_eq!(copy_sizes(&child), [128 << 10, 32 << 10, 128 << 10, 32 << 10]);
+    }
 }

@@ -2,13 +2,12 @@
 
 use super::context::Handle;
 use super::driver::During;
+use super::loops::POLICY;
 use crate::backend::unpoisoned;
 use crate::error::Result;
 use cudarc::driver::{CudaStream, result, sys};
 use std::{collections::VecDeque, ops::Range, sync::Mutex};
 
-/// Large enough that a copy's fixed cost (about 10 µs) is a few per cent, and small enough to stay in the last-level cache.
-const PIECE_BYTES: usize = 4 << 20;
 /// Idle buffers kept per context. A transfer in progress holds at most two more.
 const MAX_IDLE: usize = 4;
 
@@ -95,9 +94,9 @@ impl Staging {
         // SAFETY: the memory is zeroed before any read, and on failure the new event has no other user.
         // It is not write-combined, which would make the host's reads crawl.
         unsafe {
-            let start = result::malloc_host(PIECE_BYTES, 0).inspect_err(|_| _ = result::event::destroy(done));
-            let start = start.allocating("cuMemHostAlloc", self.ordinal, PIECE_BYTES)?.cast::<u8>();
-            start.write_bytes(0, PIECE_BYTES);
+            let start = result::malloc_host(piece_bytes(), 0).inspect_err(|_| _ = result::event::destroy(done));
+            let start = start.allocating("cuMemHostAlloc", self.ordinal, piece_bytes())?.cast::<u8>();
+            start.write_bytes(0, piece_bytes());
             Ok(Piece { start: Handle(start), done: Handle(done) })
         }
     }
@@ -133,8 +132,12 @@ impl Staging {
     }
 }
 
+fn piece_bytes() -> usize {
+    POLICY.staging_bytes as usize
+}
+
 fn pieces(bytes: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..bytes).step_by(PIECE_BYTES).map(move |start| start..bytes.min(start + PIECE_BYTES))
+    (0..bytes).step_by(piece_bytes()).map(move |start| start..bytes.min(start + piece_bytes()))
 }
 
 impl Lease<'_> {
@@ -147,7 +150,7 @@ impl Lease<'_> {
         // SAFETY: the event is alive. Once it is complete only this lease uses the buffer, which is initialised.
         unsafe {
             result::event::synchronize(self.piece().done.0).during("cuEventSynchronize", self.1.ordinal)?;
-            Ok(std::slice::from_raw_parts_mut(self.piece().start.0, len.min(PIECE_BYTES)))
+            Ok(std::slice::from_raw_parts_mut(self.piece().start.0, len.min(piece_bytes())))
         }
     }
 

@@ -1,4 +1,4 @@
-//! Every tuning decision of the CUDA loops, as pure functions. build.rs shares this file.
+//! Every tuning decision of the CUDA back end, as pure functions. build.rs shares this file.
 
 use super::variant::{Access, Form, Variant};
 
@@ -25,6 +25,7 @@ pub struct Policy {
     pub max_launch: u32,
     pub plenty_of_groups: u32,
     pub smallest_team: u32,
+    pub staging_bytes: u32,
 }
 
 /// What the policy knows of an operand, or of a position track.
@@ -77,6 +78,9 @@ impl Policy {
             plenty_of_groups: within("cuda_plenty_of_groups", 1 << 16, 1, 1 << 30),
             // A group that keeps fewer threads busy is short enough for one.
             smallest_team: within("cuda_smallest_team", 8, 1, 1 << 30),
+            // A pinned buffer for transfers. Large enough that a copy's fixed cost (about 10 µs) is a few per cent, and
+            // small enough to stay in the last-level cache.
+            staging_bytes: power_of_two("cuda_staging_bytes", 4 << 20, 64 << 10, 256 << 20),
         }
     }
 
