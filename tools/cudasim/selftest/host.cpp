@@ -39,6 +39,14 @@ template <class... Args> int launch(const char* name, u32 blocks, u32 threads, C
   return cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 256, stream, pointers, nullptr);
 }
 int run(const char* name, u32 threads, u32 n, u32 blocks = 1) { MUST(launch(name, blocks, threads, one, p, q, n)); return cuStreamSynchronize(one); }
+int run_early(u32 n) {
+  CUfunction function; void* pointers[] = {&p, &q, &n};
+  CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION}; early.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{1, 1, 1, 64, 1, 1, 0, one, &early, 1};
+  MUST(cuModuleGetFunction(&function, module, "dependent")); MUST(launch("fill", 1, 64, one, p, q, 9));
+  MUST(cuLaunchKernelEx(&config, function, pointers, nullptr));
+  return cuStreamSynchronize(one);
+}
 template <class T = u32> T word(u32 index, CUdeviceptr from = p) { T value; MUST(cuMemcpyDtoH(&value, from + sizeof value * index, sizeof value)); return value; }
 
 template <class T> bool near(T x, T y, int ulps) {
@@ -108,12 +116,16 @@ void kernels() {
   start(); MUST(cuMemFree(q)); CHECK(run("copy", 32, 1) == CUDA_ERROR_ILLEGAL_ADDRESS);
   start(); launch("copy", 1, 32, one, p, q, 1); cuMemFreeAsync(q, two); CHECK(cuCtxSynchronize() == CUDA_ERROR_ILLEGAL_ADDRESS);
   start(); CHECK(launch("fill", 1, 1025, one, p, q, 0) == CUDA_ERROR_INVALID_VALUE && launch("fill", 0, 1, one, p, q, 0) == CUDA_ERROR_INVALID_VALUE);
+  if (architecture() < 90) return;
+  start(); CHECK(!run("dependent", 64, 0) && logged(R"("dependent":false)")); CHECK(!run_early(64) && logged(R"("dependent":true)"));
+  for (u32 n : {0, 63, 100, 264}) { start(); CHECK(run_early(n) == CUDA_ERROR_LAUNCH_FAILED); }
 }
 
 // The checks from here to `streams` hold for a GPU too.
 void branches() {
   start(); CHECK(!run("arms", 32, 100) && word(5) == 400 && word(4, q) == 105);
   CHECK(!run("ballots", 32, 8) && word(0) == 0xCCCCCCAA && word(31, q) == 0xCCCCCCAA);
+  if (architecture() >= 90) for (u32 n : {64, 101}) CHECK(!run_early(n) && word(63) == 1);
 }
 void pools() {
   const u64 size = 64 << 20; CUmemoryPool pool, origin; CUdeviceptr at;

@@ -531,8 +531,9 @@ impl Driver {
             format_args!(
                 "\"kernel\":{:?},\"grid\":{:?},\"block\":{:?},\"warp_instructions\":{warp_instructions},\"loads\":{},\"stores\":{},\
                  \"shared_requests\":{shared_requests},\"bank_conflicts\":{bank_conflicts},\"local_accesses\":{local_accesses},\
-                 \"atomics\":{atomics},\"fusable_float_ops\":{}",
-                kernel.name, launch.grid, launch.block, traffic(loads), traffic(stores), kernel.fusable_float_ops
+                 \"atomics\":{atomics},\"fusable_float_ops\":{},\"dependent\":{}",
+                kernel.name, launch.grid, launch.block, traffic(loads), traffic(stores), kernel.fusable_float_ops,
+                launch.is_dependent
             ),
         );
     }

@@ -12,13 +12,26 @@ use std::sync::atomic::Ordering;
 
 const DEFAULT_SHARED: usize = 48 << 10;
 
-/// The start of `CUlaunchConfig`.
+/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`.
+const EARLY_START: u32 = 6;
+
+/// `CUlaunchAttribute`.
+#[repr(C, align(8))]
+struct Attribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+/// `CUlaunchConfig`.
 #[repr(C)]
 struct Config {
     grid: [u32; 3],
     block: [u32; 3],
     shared: u32,
     stream: Handle,
+    attributes: *const Attribute,
+    attribute_count: u32,
 }
 
 impl Driver {
@@ -67,7 +80,12 @@ impl Driver {
     }
 
     unsafe fn launch(&mut self, function: Handle, config: &Config, args: *const *const u8) -> Outcome {
-        let &Config { grid, block, shared, stream } = config;
+        let &Config { grid, block, shared, stream, attributes, attribute_count } = config;
+        // SAFETY: the driver API requires so many attributes, each with the value that its id calls for.
+        let is_dependent = (0..attribute_count as usize).any(|index| unsafe {
+            let attribute = attributes.add(index);
+            (*attribute).id == EARLY_START && (*attribute).value[0] != 0
+        });
         let (devices, stream) = (self.context()?.reachable, self.stream(stream)?);
         let entry = self.functions.get(&function).ok_or(INVALID_HANDLE)?;
         let kernel = entry.kernel.clone();
@@ -94,13 +112,9 @@ impl Driver {
             // SAFETY: the driver API requires one pointer for each parameter, to a value of its size.
             params.extend(unsafe { std::slice::from_raw_parts(*args.add(index), size) });
         }
-        self.submit(
-            stream,
-            Work::Kernel(
-                kernel,
-                Launch { grid, block, dynamic_shared: shared as usize, params, devices, counted, checks_races },
-            ),
-        )
+        let dynamic_shared = shared as usize;
+        let launch = Launch { grid, block, dynamic_shared, params, devices, counted, checks_races, is_dependent };
+        self.submit(stream, Work::Kernel(kernel, launch))
     }
 }
 
@@ -180,7 +194,8 @@ export! {
     }
 
     cuLaunchKernel (driver) (function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: Handle, args: *const *const u8) {
-        driver.launch(function, &Config { grid: [gx, gy, gz], block: [bx, by, bz], shared, stream }, args)?
+        let (grid, block, attributes) = ([gx, gy, gz], [bx, by, bz], std::ptr::null());
+        driver.launch(function, &Config { grid, block, shared, stream, attributes, attribute_count: 0 }, args)?
     }
     cuLaunchKernelEx (driver) (config: *const Config, function: Handle, args: *const *const u8) {
         driver.launch(function, &*config, args)?
