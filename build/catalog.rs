@@ -1,8 +1,9 @@
 //! Which casts, clips and copies get loops of their own ahead of time. The general kernel does all the others.
 
 use super::Module;
-use super::policy::{Operand, Policy};
-use super::variant::{Access, Form, Variant};
+use super::policy::{Cost, Operand, Policy};
+use super::variant::Access::{self, Contiguous, Staged, Strided};
+use super::variant::{Form, Variant};
 use std::collections::BTreeMap;
 
 /// A variant of `DType`, and its bits. In lower case it is the device type.
@@ -13,16 +14,17 @@ const FLOATS: [Type; 5] = [F32, ("F16", 16), ("BF16", 16), ("F8E4M3", 8), ("F8E5
 const BYTES: [Type; 2] = [("U8", 8), ("I8", 8)];
 const UNSIGNED: [Type; 4] = [("U8", 8), ("U16", 16), ("U32", 32), ("U64", 64)];
 
-const FORMS: [Form; 9] = [
-    Form::Flat,
-    Form::Shifted,
-    Form::Rows,
-    Form::Ragged,
-    Form::WideTile,
-    Form::TurnedTile,
-    Form::SquareTile,
-    Form::ThinTile,
-    Form::Gather,
+/// Each with the accesses of the input and the output.
+const FORMS: [(Form, [Access; 2]); 9] = [
+    (Form::Flat, [Contiguous, Contiguous]),
+    (Form::Shifted, [Contiguous, Contiguous]),
+    (Form::Rows, [Contiguous, Contiguous]),
+    (Form::Ragged, [Contiguous, Contiguous]),
+    (Form::WideTile, [Staged, Contiguous]),
+    (Form::TurnedTile, [Staged, Contiguous]),
+    (Form::BoxTile, [Staged, Contiguous]),
+    (Form::BoxTile, [Staged, Strided]),
+    (Form::Gather, [Strided, Strided]),
 ];
 
 /// `MAX_RANK` in the library.
@@ -39,6 +41,8 @@ const INCLUDES: &str = r#"#include "castiron/caster.cuh"
 #include "loops/rows.cuh"
 #include "loops/ragged.cuh"
 #include "loops/tiled.cuh"
+#include "loops/box_stage.cuh"
+#include "loops/box.cuh"
 #include "loops/gather.cuh"
 #include "loops/ahead.cuh"
 "#;
@@ -56,13 +60,12 @@ fn policy() -> Policy {
     Policy::new(|_, default| default)
 }
 
-/// `nodes` is the length of the library's kernel for this work.
+/// `nodes` is the length of the library's kernel for this work. All are light, so none is ever spread thin.
 fn entry(module: &str, (from, to): (Type, Type), nodes: usize, work: String, functor: String) -> Entry {
-    let variant = |form: Form| {
-        let access = if form.names().1 == "Tiled" { Access::Staged } else { Access::Contiguous };
-        let input = Operand { bits: from.1, access, is_input: true };
-        let output = Operand { bits: to.1, access: Access::Contiguous, is_input: false };
-        policy().variant(form, 1, nodes, [input, output].into_iter())
+    let variant = |(form, [input, output]): (Form, [Access; 2])| {
+        let input = Operand { bits: from.1, access: input, is_input: true };
+        let output = Operand { bits: to.1, access: output, is_input: false };
+        policy().variant(form, 1, Cost { nodes, is_light: true }, [input, output].into_iter())
     };
     Entry {
         module: module.to_lowercase(),
@@ -87,22 +90,29 @@ fn entries() -> Vec<Entry> {
 }
 
 fn general() -> Variant {
-    let operand = |bits| Operand { bits, access: Access::Strided, is_input: false };
+    let operand = |bits| Operand { bits, access: Strided, is_input: false };
     // Its arithmetic is long enough to hide a load, and to count as a kernel of very many nodes.
-    policy().variant(Form::Gather, MAX_RANK, 1 << 16, [64, 64, 0].map(operand).into_iter())
+    policy().variant(
+        Form::Gather,
+        MAX_RANK,
+        Cost { nodes: 1 << 16, is_light: false },
+        [64, 64, 0].map(operand).into_iter(),
+    )
 }
 
 fn clear() -> Variant {
-    let bytes = Operand { bits: 8, access: Access::Strided, is_input: false };
-    policy().variant(Form::Gather, MAX_RANK, 1, [bytes].into_iter())
+    let bytes = Operand { bits: 8, access: Strided, is_input: false };
+    policy().variant(Form::Gather, MAX_RANK, Cost { nodes: 1, is_light: true }, [bytes].into_iter())
 }
 
 pub fn modules() -> Vec<Module> {
     let gathers = general().entry_point("general", "General") + &clear().entry_point("clear", "Clear");
     let mut sources = BTreeMap::from([("general".to_owned(), gathers)]);
     for Entry { module, name, functor, variants, .. } in entries() {
-        let entry_point = |variant: &Variant| variant.entry_point(&format!("{name}_{:?}", variant.form), &functor);
-        sources.entry(module).or_default().extend(variants.iter().map(entry_point));
+        let entry_point = |(index, variant): (usize, &Variant)| {
+            variant.entry_point(&format!("{name}_{:?}_{index}", variant.form), &functor)
+        };
+        sources.entry(module).or_default().extend(variants.iter().enumerate().map(entry_point));
     }
     sources
         .into_iter()

@@ -21,10 +21,10 @@ struct alignas(8) Divisor {
 struct Track {
     /// The element address at which every coordinate is zero.
     unsigned long long origin;
-    /// Ragged rows only: the element address of the buffer's first whole chunk.
-    unsigned long long first_chunk;
-    /// Ragged rows only: the elements in the buffer's whole chunks.
-    unsigned long long chunked_len;
+    /// The element address and the length of what may be read around the operand: its whole buffer in a box, and the
+    /// buffer's whole chunks in ragged rows. Other loops leave them zero.
+    unsigned long long readable_start;
+    unsigned long long readable_len;
 };
 
 /// The flat loops cover elements `start..end` from the origins, at which the outputs are aligned.
@@ -54,16 +54,86 @@ struct alignas(8) Rows {
 struct Tiled {
     /// The lines of a tile.
     Divisor height;
-    /// How threads share a tile: its height with the idle lines if the loop is wide, and otherwise its width.
+    /// The same, with the lines at which threads stand idle.
     Divisor walk;
     unsigned rank;
     /// The columns of a tile.
     unsigned width;
     unsigned columns;
     unsigned lines;
-    /// If the loop is not wide, the slots from one column to the next in shared memory.
-    unsigned pitch;
+};
+
+/// Every axis of the box tile counts boxes. The addresses within one differ by less than 2^30.
+struct Box {
+    /// The neighbouring lanes that take consecutive chunks of a line. The next take those of the next line.
+    Divisor abreast;
+    /// In one round: the chunks of a line, and the lanes that all lines take, with the idle ones.
+    unsigned chunks;
+    unsigned lanes;
+    /// How far each lane moves from one round to the next: along the fastest axis of the lines, or along the columns.
+    unsigned lines_in_round;
+    unsigned columns_in_round;
+    /// These low bits of a lane's line change places with those two above them, which moves a warp's lines apart.
+    unsigned line_exchange;
+    /// What a line's chunks cover in all rounds.
+    unsigned columns;
+    unsigned rank;
+    /// The slowest axis of the columns, and the columns for each of its indices. The axes before it are whole.
+    unsigned top;
+    unsigned columns_in_slice;
+    /// The columns before a box's own. The origins are early by as much.
+    unsigned halo;
+    /// The elements in a sector of the outputs, less one.
+    unsigned sector_mask;
+    /// Where the legs of the columns end, and those of the lines.
+    unsigned column_legs;
+    unsigned legs;
     unsigned unused;
+};
+
+/// A box along one axis.
+struct alignas(8) Extent {
+    /// From one box to the next.
+    unsigned step;
+    unsigned with_halo;
+    /// Of the whole axis, with the halo.
+    unsigned len;
+    unsigned unused;
+};
+
+/// An axis of a box, as a part of an index.
+struct Leg {
+    Divisor extent;
+    unsigned axis;
+    /// Of the columns only: `mulhi(column, reciprocal)` counts how often the axes before this one have wrapped around.
+    unsigned reciprocal;
+};
+
+/// An operand's part of a box in shared memory. See `BoxStage` in box_stage.cuh.
+struct Stage {
+    /// The aligned chunks that a row may touch.
+    Divisor chunks;
+    /// The same of all rows at one index of their slowest axis.
+    unsigned chunks_in_slice;
+    unsigned row_legs;
+    /// From the box's corner to the lowest address of its first row, in elements.
+    int lowest;
+    /// A row is `span + top_stride * the box's extent along axis top` elements long.
+    int span;
+    unsigned top;
+    unsigned top_stride;
+    /// Its slots.
+    unsigned start;
+    unsigned size;
+    /// The slot of the box's corner, less `Box::columns_in_round` columns, if the first row starts on a chunk.
+    unsigned corner;
+    unsigned swizzle_shift;
+    unsigned swizzle_mask;
+    /// Every so many columns are contiguous and aligned: a power of two.
+    unsigned grain;
+    /// Where the legs of the columns end that may wrap within a chunk, and all that matter to this operand.
+    unsigned wrapping_legs;
+    unsigned column_legs;
 };
 
 /// Every axis of the gather loop counts elements.

@@ -96,8 +96,13 @@ pub enum Error {
 
     /// A kernel that was needed while compiling is forbidden.
     #[cfg(feature = "std")]
-    #[error("{kernel} was not prepared and compiling is forbidden; prepare it at start-up")]
-    NotPrepared { kernel: String },
+    #[error("{kernel} was not prepared and compiling is forbidden: {difference}; {remedy}")]
+    NotPrepared { kernel: String, difference: String, remedy: &'static str },
+
+    /// An operand that differs from what a launch was bound for.
+    #[cfg(feature = "std")]
+    #[error("{operand} has {found}, but the launch was bound for {bound}")]
+    NotAsBound { operand: String, found: String, bound: String },
 
     /// A failure inside a device's driver.
     #[cfg(feature = "std")]

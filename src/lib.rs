@@ -8,6 +8,10 @@
 //! | A cudarc buffer | [`cuda::StreamExt`] |
 //! | A tensor, on any [`Device`] | [`Tensor`], whose methods are on [`TensorView`] |
 //! | A chain of operations, a norm or a softmax | [`Expr`], and [`Program`] to hold one as a value |
+//! | Norms, losses, RoPE and AdamW, ready-made | [`nn`] |
+//! | The same work at every step | [`Launch`] |
+//! | Several results at once, or in place | [`Pass`] |
+//! | Rows by index; hundreds of tensors | [`TensorView::take`], [`Expr::put_into`]; [`Expr::list`] |
 //! | Weights to scale down to fp8 or fp4 | [`quant`] |
 //!
 //! A name's ending means the same at every level:
@@ -51,7 +55,11 @@ mod expr;
 #[cfg(feature = "std")]
 mod interop;
 #[cfg(feature = "std")]
+mod launch;
+#[cfg(feature = "std")]
 mod layout;
+#[cfg(feature = "std")]
+pub mod nn;
 #[cfg(feature = "std")]
 mod plan;
 #[cfg(feature = "std")]
@@ -65,7 +73,8 @@ mod tensor;
 
 #[cfg(feature = "std")]
 pub use {
-    expr::{Expr, eval_all, eval_all_into},
+    expr::{Expr, ListMut, Pass, eval_all, eval_all_into},
+    launch::Launch,
     layout::{Dim, INFER, Order, TensorSpec},
     plan::Plan,
     program::{Over, Program},
@@ -75,7 +84,8 @@ pub use {
 /// The bounds in the signatures of tensors and expressions. All are sealed, and none needs importing to be used.
 #[cfg(feature = "std")]
 pub mod traits {
-    pub use crate::expr::{Bound, Operand, Outputs};
+    pub use crate::expr::{Bound, Operand, Outputs, Target, Targets};
+    pub use crate::launch::{Destination, Source};
     pub use crate::tensor::kind::{Arithmetic, Bitwise, Float, Integer, Kind};
 }
 
@@ -114,6 +124,8 @@ mod manual {
         numerics = "docs/numerics",
         layouts = "docs/layouts",
         expressions = "docs/expressions",
+        passes = "docs/passes",
+        nn = "docs/nn",
         quantisation = "docs/quantisation",
         cuda = "docs/cuda",
         caster = "docs/caster",

@@ -1,47 +1,5 @@
 //! The `castiron` command.
 
-mod arguments;
-mod checkpoint;
-mod convert;
-mod error;
-mod formats;
-mod info;
-mod output;
-mod text;
-
-use arguments::Command;
-use error::{Error, Result};
-use std::io::{self, Write};
-use std::process::ExitCode;
-use text::Lines;
-
-const _: () = assert!(cfg!(target_endian = "little"), "safetensors data is little-endian, and is used as it lies");
-
-fn run() -> Result<()> {
-    let text = match arguments::parse(lexopt::Parser::from_env())? {
-        Command::Help => Lines::of(include_str!("help.txt")),
-        Command::Version => Lines::of(VERSION),
-        Command::Info { path: None, .. } => Lines::of(&info::devices()),
-        Command::Info { path: Some(path), verbose } => info::describe(&path, verbose)?,
-        Command::Convert(options) => convert::run(&options)?,
-    };
-    match print(io::stdout().lock(), &text) {
-        // A reader that has seen enough, such as `head`, is no failure.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Print(error)),
-        _ => Ok(()),
-    }
-}
-
-const VERSION: &str = concat!("castiron ", env!("CARGO_PKG_VERSION"));
-
-fn print(mut stream: impl Write, text: &Lines) -> io::Result<()> {
-    stream.write_all(text.to_string().as_bytes())?;
-    stream.flush()
-}
-
-fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
-    // There is nowhere left to report a failure of this.
-    let _ = print(io::stderr().lock(), &error.lines());
-    ExitCode::from(error.exit_code())
+fn main() -> std::process::ExitCode {
+    castiron_cli::main(std::env::args_os().skip(1)).into()
 }

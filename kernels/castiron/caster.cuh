@@ -5,7 +5,8 @@
 //     castiron::clip(x, -1.0f, 1.0f)
 //
 // Every function here returns the same bits on every device and under any compiler flags, save for which NaN a NaN is.
-// To use __half, __nv_bfloat16 or the __nv_fp8 types, include their headers first. See docs/caster.md.
+// To use __half, __nv_bfloat16 or the __nv_fp8 types, include their headers first. PyTorch's types need no such care,
+// and castiron::Contents adds your own. See docs/caster.md.
 
 #ifndef CASTIRON_CASTER_CUH
 #define CASTIRON_CASTER_CUH

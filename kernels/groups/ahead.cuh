@@ -2,13 +2,9 @@
 
 namespace castiron::groups {
 
-// `f32`, `f16` or `bf16`, as the `DType` after the functor's own scalars says. Only for unaligned forms.
-struct any_float {
-    u32 bits;
-};
-
-// A loop whose first input is stored as `Input`, and read as `f32`.
-template <class V, class Input>
+// A loop whose first input is `f32`, `f16` or `bf16`, as the `DType` after the functor's own scalars says, and is read
+// as `f32`. Only for unaligned forms.
+template <class V>
 struct Widening : Loop<V> {
     CASTIRON_DEVICE explicit Widening(const Loop<V>& loop) : Loop<V>(loop) {}
 
@@ -16,13 +12,8 @@ struct Widening : Loop<V> {
     CASTIRON_DEVICE void read(Vec<T, W> (&values)[Count], int first = 0, int end = Count) const {
         if constexpr (K > 0 || W == 1) {
             Loop<V>::template read<K>(values, first, end);
-        } else if constexpr (is_same<Input, any_float>) {
-            read_any(values, first, end);
         } else {
-            Vec<Input, W> stored[Count];
-            Loop<V>::template read<K>(stored, first, end);
-            CASTIRON_UNROLL
-            for (int u = first; u < end; ++u) values[u] = cast<f32>(stored[u]);
+            read_any(values, first, end);
         }
     }
 
@@ -43,15 +34,13 @@ struct Widening : Loop<V> {
     }
 };
 
-template <class Input, class Functor>
-struct From : Functor {
-    static constexpr int scalars = Functor::scalars + is_same<Input, any_float>;
-
-    static CASTIRON_FN constexpr int bits(int operand) { return operand == 0 ? 8 * sizeof(Input) : Functor::bits(operand); }
+template <class Functor>
+struct FromAnyFloat : Functor {
+    static constexpr int scalars = Functor::scalars + 1;
 
     template <class V>
     static CASTIRON_DEVICE void run(const Loop<V>& loop, const u64* scalars) {
-        Widening<V, Input> widening(loop);
+        Widening<V> widening(loop);
         Functor::run(widening, scalars);
     }
 };

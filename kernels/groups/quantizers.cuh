@@ -19,26 +19,26 @@ struct Quantizer0 : Signature<1, 7, 0, f32, Element, f8e8m0> {
         const Vec<Element, 1> v19 = repeat<Element, 1>(scalars[5]);
         const Vec<f8e8m0, 1> v23 = repeat<f8e8m0, 1>(scalars[6]);
         Vec<f32, N> v0[U];
-        Vec<f32, 1> v1[U];
-        Vec<f32, 1> v2[U];
-        Vec<boolean, 1> v4[U];
-        Vec<u32, 1> v6[U];
-        Vec<u32, 1> v8[U];
-        Vec<u32, 1> v10[U];
-        Vec<u32, 1> v12[U];
-        Vec<u32, 1> v13[U];
-        Vec<u32, 1> v15[U];
-        Vec<f32, 1> v16[U];
-        Vec<f32, N> v17[U];
-        Vec<Element, N> v18[U];
-        Vec<Element, N> v20[U];
-        Vec<u8, 1> v21[U];
-        Vec<f8e8m0, 1> v22[U];
-        Vec<f8e8m0, 1> v24[U];
         CASTIRON_UNROLL
         for (int u = 0; u < U; ++u) {
             v0[u] = input<f32, N>(read0[u].words);
-            v1[u] = loop.template reduce_block<Amax<f32>>(v0[u], u);
+        }
+        Vec<f32, 1> v1[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v1, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v2[Loop::blocks];
+        Vec<boolean, 1> v4[Loop::blocks];
+        Vec<u32, 1> v6[Loop::blocks];
+        Vec<u32, 1> v8[Loop::blocks];
+        Vec<u32, 1> v10[Loop::blocks];
+        Vec<u32, 1> v12[Loop::blocks];
+        Vec<u32, 1> v13[Loop::blocks];
+        Vec<u32, 1> v15[Loop::blocks];
+        Vec<f32, 1> v16[Loop::blocks];
+        Vec<u8, 1> v21[Loop::blocks];
+        Vec<f8e8m0, 1> v22[Loop::blocks];
+        Vec<f8e8m0, 1> v24[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
             v2[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1[u]);
             v4[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], v3);
             v6[u] = Vec<u32, 1>::from_words(v1[u].words);
@@ -48,12 +48,22 @@ struct Quantizer0 : Signature<1, 7, 0, f32, Element, f8e8m0> {
             v13[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v5, v12[u]);
             v15[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v13[u], v14);
             v16[u] = Vec<f32, 1>::from_words(v15[u].words);
-            v17[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v16[u]));
-            v18[u] = cast<Element, R, O>(v17[u]);
-            v20[u] = pick(v4[u].get(0).bits, v18[u], spread<N>(v19));
             v21[u] = cast<u8, Round::TowardZero, Overflow::Default>(v12[u]);
             v22[u] = Vec<f8e8m0, 1>::from_words(v21[u].words);
             v24[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v4[u], v22[u], v23);
+        }
+        Vec<f32, 1> shared16[U];
+        loop.share(v16, shared16);
+        Vec<boolean, 1> shared4[U];
+        loop.share(v4, shared4);
+        Vec<f32, N> v17[U];
+        Vec<Element, N> v18[U];
+        Vec<Element, N> v20[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v17[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared16[u]));
+            v18[u] = cast<Element, R, O>(v17[u]);
+            v20[u] = pick(shared4[u].get(0).bits, v18[u], spread<N>(v19));
         }
         loop.template write<1>([&](int u) { return v20[u]; });
         loop.template write<2>([&](int u) { return v24[u]; });
@@ -79,28 +89,28 @@ struct Quantizer1 : Signature<1, 9, 0, f32, Element, f8e8m0> {
         const Vec<Element, 1> v23 = repeat<Element, 1>(scalars[7]);
         const Vec<f8e8m0, 1> v27 = repeat<f8e8m0, 1>(scalars[8]);
         Vec<f32, N> v0[U];
-        Vec<f32, 1> v1[U];
-        Vec<f32, 1> v2[U];
-        Vec<boolean, 1> v4[U];
-        Vec<f32, 1> v7[U];
-        Vec<u32, 1> v8[U];
-        Vec<boolean, 1> v10[U];
-        Vec<u32, 1> v12[U];
-        Vec<u32, 1> v14[U];
-        Vec<u32, 1> v16[U];
-        Vec<u32, 1> v17[U];
-        Vec<u32, 1> v19[U];
-        Vec<f32, 1> v20[U];
-        Vec<f32, N> v21[U];
-        Vec<Element, N> v22[U];
-        Vec<Element, N> v24[U];
-        Vec<u8, 1> v25[U];
-        Vec<f8e8m0, 1> v26[U];
-        Vec<f8e8m0, 1> v28[U];
         CASTIRON_UNROLL
         for (int u = 0; u < U; ++u) {
             v0[u] = input<f32, N>(read0[u].words);
-            v1[u] = loop.template reduce_block<Amax<f32>>(v0[u], u);
+        }
+        Vec<f32, 1> v1[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v1, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v2[Loop::blocks];
+        Vec<boolean, 1> v4[Loop::blocks];
+        Vec<f32, 1> v7[Loop::blocks];
+        Vec<u32, 1> v8[Loop::blocks];
+        Vec<boolean, 1> v10[Loop::blocks];
+        Vec<u32, 1> v12[Loop::blocks];
+        Vec<u32, 1> v14[Loop::blocks];
+        Vec<u32, 1> v16[Loop::blocks];
+        Vec<u32, 1> v17[Loop::blocks];
+        Vec<u32, 1> v19[Loop::blocks];
+        Vec<f32, 1> v20[Loop::blocks];
+        Vec<u8, 1> v25[Loop::blocks];
+        Vec<f8e8m0, 1> v26[Loop::blocks];
+        Vec<f8e8m0, 1> v28[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
             v2[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1[u]);
             v4[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], v3);
             v7[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], v6);
@@ -112,12 +122,22 @@ struct Quantizer1 : Signature<1, 9, 0, f32, Element, f8e8m0> {
             v17[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v5, v16[u]);
             v19[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v17[u], v18);
             v20[u] = Vec<f32, 1>::from_words(v19[u].words);
-            v21[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v20[u]));
-            v22[u] = cast<Element, R, O>(v21[u]);
-            v24[u] = pick(v4[u].get(0).bits, v22[u], spread<N>(v23));
             v25[u] = cast<u8, Round::TowardZero, Overflow::Default>(v16[u]);
             v26[u] = Vec<f8e8m0, 1>::from_words(v25[u].words);
             v28[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v4[u], v26[u], v27);
+        }
+        Vec<f32, 1> shared20[U];
+        loop.share(v20, shared20);
+        Vec<boolean, 1> shared4[U];
+        loop.share(v4, shared4);
+        Vec<f32, N> v21[U];
+        Vec<Element, N> v22[U];
+        Vec<Element, N> v24[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v21[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared20[u]));
+            v22[u] = cast<Element, R, O>(v21[u]);
+            v24[u] = pick(shared4[u].get(0).bits, v22[u], spread<N>(v23));
         }
         loop.template write<1>([&](int u) { return v24[u]; });
         loop.template write<2>([&](int u) { return v28[u]; });
@@ -166,23 +186,23 @@ struct Quantizer2 : Signature<2, 12, 0, f32, f32, Element, f8e4m3, f32> {
         const Vec<Element, 1> v41 = repeat<Element, 1>(scalars[10]);
         const Vec<f8e4m3, 1> v43 = repeat<f8e4m3, 1>(scalars[11]);
         Vec<f32, N> v0[U];
-        Vec<f32, 1> v2[U];
-        Vec<f32, 1> v3[U];
-        Vec<boolean, 1> v5[U];
-        Vec<f32, 1> v28[U];
-        Vec<f8e4m3, 1> v29[U];
-        Vec<f32, 1> v30[U];
-        Vec<f32, 1> v35[U];
-        Vec<f32, 1> v36[U];
-        Vec<f32, 1> v38[U];
-        Vec<f32, N> v39[U];
-        Vec<Element, N> v40[U];
-        Vec<Element, N> v42[U];
-        Vec<f8e4m3, 1> v44[U];
         CASTIRON_UNROLL
         for (int u = 0; u < U; ++u) {
             v0[u] = input<f32, N>(read0[u].words);
-            v2[u] = loop.template reduce_block<Amax<f32>>(v0[u], u);
+        }
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<f32, 1> v28[Loop::blocks];
+        Vec<f8e4m3, 1> v29[Loop::blocks];
+        Vec<f32, 1> v30[Loop::blocks];
+        Vec<f32, 1> v35[Loop::blocks];
+        Vec<f32, 1> v36[Loop::blocks];
+        Vec<f32, 1> v38[Loop::blocks];
+        Vec<f8e4m3, 1> v44[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
             v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
             v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
             v28[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], v27);
@@ -191,10 +211,20 @@ struct Quantizer2 : Signature<2, 12, 0, f32, f32, Element, f8e4m3, f32> {
             v35[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v30[u], v34);
             v36[u] = reciprocal(v35[u]);
             v38[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v36[u], v37);
-            v39[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v38[u]));
-            v40[u] = cast<Element, R, O>(v39[u]);
-            v42[u] = pick(v5[u].get(0).bits, v40[u], spread<N>(v41));
             v44[u] = each<f8e4m3, 1>([](boolean x0, f8e4m3 x1, f8e4m3 x2) { return op_select(x0, x1, x2); }, v5[u], v29[u], v43);
+        }
+        Vec<f32, 1> shared38[U];
+        loop.share(v38, shared38);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v39[U];
+        Vec<Element, N> v40[U];
+        Vec<Element, N> v42[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v39[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared38[u]));
+            v40[u] = cast<Element, R, O>(v39[u]);
+            v42[u] = pick(shared5[u].get(0).bits, v40[u], spread<N>(v41));
         }
         loop.template write<2>([&](int u) { return v42[u]; });
         loop.template write<3>([&](int u) { return v44[u]; });
@@ -422,7 +452,7 @@ struct Quantizer10 : Signature<1, 7, 0, f32, Element, f32> {
         constexpr int N = Loop::N, U = Loop::U;
         typename Loop::template Partial<Amax<f32>> partial1;
 #pragma unroll 1
-        for (loop.round = 0; loop.rounds() > loop.round; ++loop.round) {
+        for (loop.round = loop.rounds() - 1; loop.round != ~0u; --loop.round) {
         Vec<f32, N> read0[U];
         loop.template read<0>(read0);
         Vec<f32, N> v0[U];
@@ -446,7 +476,7 @@ struct Quantizer10 : Signature<1, 7, 0, f32, Element, f32> {
         const Vec<f32, 1> v12 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v10, v11);
         const Vec<Element, 1> v15 = repeat<Element, 1>(scalars[4]);
 #pragma unroll 1
-        for (loop.round = 0; loop.rounds() > loop.round; ++loop.round) {
+        for (loop.round = 0; loop.round != loop.rounds(); ++loop.round) {
         Vec<f32, N> read0[U];
         loop.template read<0>(read0);
         Vec<f32, N> v0[U];
@@ -490,44 +520,392 @@ struct Quantizer11 : Signature<1, 7, 0, f32, Element, f32> {
         const Vec<f32, 1> v19 = repeat<f32, 1>(scalars[5]);
         const Vec<f32, 1> v21 = repeat<f32, 1>(scalars[6]);
         Vec<f32, N> v0[U];
-        Vec<f32, 1> v1[U];
-        Vec<f32, 1> v2[U];
-        Vec<boolean, 1> v4[U];
-        Vec<boolean, 1> v7[U];
-        Vec<f32, 1> v9[U];
-        Vec<f32, 1> v10[U];
-        Vec<f32, 1> v12[U];
-        Vec<f32, N> v13[U];
-        Vec<Element, N> v14[U];
-        Vec<Element, N> v16[U];
-        Vec<f32, 1> v18[U];
-        Vec<f32, 1> v20[U];
-        Vec<f32, 1> v22[U];
         CASTIRON_UNROLL
         for (int u = 0; u < U; ++u) {
             v0[u] = input<f32, N>(read0[u].words);
-            v1[u] = loop.template reduce_block<Amax<f32>>(v0[u], u);
+        }
+        Vec<f32, 1> v1[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v1, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v2[Loop::blocks];
+        Vec<boolean, 1> v4[Loop::blocks];
+        Vec<boolean, 1> v7[Loop::blocks];
+        Vec<f32, 1> v9[Loop::blocks];
+        Vec<f32, 1> v10[Loop::blocks];
+        Vec<f32, 1> v12[Loop::blocks];
+        Vec<f32, 1> v18[Loop::blocks];
+        Vec<f32, 1> v20[Loop::blocks];
+        Vec<f32, 1> v22[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
             v2[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1[u]);
             v4[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], v3);
             v7[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v1[u], v6);
             v9[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v7[u], v8, v1[u]);
             v10[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v5, v9[u]);
             v12[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v10[u], v11);
-            v13[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v12[u]));
-            v14[u] = cast<Element, R, O>(v13[u]);
-            v16[u] = pick(v4[u].get(0).bits, v14[u], spread<N>(v15));
             v18[u] = reciprocal(v12[u]);
             v20[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v18[u], v19);
             v22[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v4[u], v20[u], v21);
+        }
+        Vec<f32, 1> shared12[U];
+        loop.share(v12, shared12);
+        Vec<boolean, 1> shared4[U];
+        loop.share(v4, shared4);
+        Vec<f32, N> v13[U];
+        Vec<Element, N> v14[U];
+        Vec<Element, N> v16[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v13[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared12[u]));
+            v14[u] = cast<Element, R, O>(v13[u]);
+            v16[u] = pick(shared4[u].get(0).bits, v14[u], spread<N>(v15));
         }
         loop.template write<1>([&](int u) { return v16[u]; });
         loop.template write<2>([&](int u) { return v22[u]; });
     }
 };
 
+// First used by MX f8e4m3 (floor rule).
+template <class Element, Round R, Overflow O>
+struct Quantizer12 : Signature<1, 7, 0, f32, Element, f8e8m0> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v3 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<u32, 1> v5 = repeat<u32, 1>(scalars[0]);
+        const Vec<u32, 1> v7 = repeat<u32, 1>(scalars[1]);
+        const Vec<u32, 1> v9 = repeat<u32, 1>(scalars[2]);
+        const Vec<u32, 1> v11 = repeat<u32, 1>(scalars[3]);
+        const Vec<u32, 1> v14 = repeat<u32, 1>(scalars[4]);
+        const Vec<Element, 1> v19 = repeat<Element, 1>(scalars[5]);
+        const Vec<f8e8m0, 1> v23 = repeat<f8e8m0, 1>(scalars[6]);
+        Vec<f32, 1> v1[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v1, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v2[Loop::blocks];
+        Vec<boolean, 1> v4[Loop::blocks];
+        Vec<u32, 1> v6[Loop::blocks];
+        Vec<u32, 1> v8[Loop::blocks];
+        Vec<u32, 1> v10[Loop::blocks];
+        Vec<u32, 1> v12[Loop::blocks];
+        Vec<u32, 1> v13[Loop::blocks];
+        Vec<u32, 1> v15[Loop::blocks];
+        Vec<f32, 1> v16[Loop::blocks];
+        Vec<u8, 1> v21[Loop::blocks];
+        Vec<f8e8m0, 1> v22[Loop::blocks];
+        Vec<f8e8m0, 1> v24[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v2[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1[u]);
+            v4[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], v3);
+            v6[u] = Vec<u32, 1>::from_words(v1[u].words);
+            v8[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shr(x0, x1); }, v6[u], v7);
+            v10[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_maximum(x0, x1); }, v8[u], v9);
+            v12[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v10[u], v11);
+            v13[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v5, v12[u]);
+            v15[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v13[u], v14);
+            v16[u] = Vec<f32, 1>::from_words(v15[u].words);
+            v21[u] = cast<u8, Round::TowardZero, Overflow::Default>(v12[u]);
+            v22[u] = Vec<f8e8m0, 1>::from_words(v21[u].words);
+            v24[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v4[u], v22[u], v23);
+        }
+        Vec<f32, 1> shared16[U];
+        loop.share(v16, shared16);
+        Vec<boolean, 1> shared4[U];
+        loop.share(v4, shared4);
+        Vec<f32, N> v17[U];
+        Vec<Element, N> v18[U];
+        Vec<Element, N> v20[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v17[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared16[u]));
+            v18[u] = cast<Element, R, O>(v17[u]);
+            v20[u] = pick(shared4[u].get(0).bits, v18[u], spread<N>(v19));
+        }
+        loop.template write<1>([&](int u) { return v20[u]; });
+        loop.template write<2>([&](int u) { return v24[u]; });
+    }
+};
+
+// First used by MX f8e4m3 (rceil rule).
+template <class Element, Round R, Overflow O>
+struct Quantizer13 : Signature<1, 9, 0, f32, Element, f8e8m0> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v3 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<u32, 1> v5 = repeat<u32, 1>(scalars[0]);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[1]);
+        const Vec<u32, 1> v9 = repeat<u32, 1>(scalars[2]);
+        const Vec<u32, 1> v11 = repeat<u32, 1>(scalars[3]);
+        const Vec<u32, 1> v13 = repeat<u32, 1>(scalars[4]);
+        const Vec<u32, 1> v15 = repeat<u32, 1>(scalars[5]);
+        const Vec<u32, 1> v18 = repeat<u32, 1>(scalars[6]);
+        const Vec<Element, 1> v23 = repeat<Element, 1>(scalars[7]);
+        const Vec<f8e8m0, 1> v27 = repeat<f8e8m0, 1>(scalars[8]);
+        Vec<f32, 1> v1[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v1, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v2[Loop::blocks];
+        Vec<boolean, 1> v4[Loop::blocks];
+        Vec<f32, 1> v7[Loop::blocks];
+        Vec<u32, 1> v8[Loop::blocks];
+        Vec<boolean, 1> v10[Loop::blocks];
+        Vec<u32, 1> v12[Loop::blocks];
+        Vec<u32, 1> v14[Loop::blocks];
+        Vec<u32, 1> v16[Loop::blocks];
+        Vec<u32, 1> v17[Loop::blocks];
+        Vec<u32, 1> v19[Loop::blocks];
+        Vec<f32, 1> v20[Loop::blocks];
+        Vec<u8, 1> v25[Loop::blocks];
+        Vec<f8e8m0, 1> v26[Loop::blocks];
+        Vec<f8e8m0, 1> v28[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v2[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1[u]);
+            v4[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], v3);
+            v7[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], v6);
+            v8[u] = Vec<u32, 1>::from_words(v7[u].words);
+            v10[u] = each<boolean, 1>([](u32 x0, u32 x1) { return op_lt(x0, x1); }, v9, v8[u]);
+            v12[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_add(x0, x1); }, v8[u], v11);
+            v14[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shr(x0, x1); }, v12[u], v13);
+            v16[u] = each<u32, 1>([](boolean x0, u32 x1, u32 x2) { return op_select(x0, x1, x2); }, v10[u], v14[u], v15);
+            v17[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v5, v16[u]);
+            v19[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v17[u], v18);
+            v20[u] = Vec<f32, 1>::from_words(v19[u].words);
+            v25[u] = cast<u8, Round::TowardZero, Overflow::Default>(v16[u]);
+            v26[u] = Vec<f8e8m0, 1>::from_words(v25[u].words);
+            v28[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v4[u], v26[u], v27);
+        }
+        Vec<f32, 1> shared20[U];
+        loop.share(v20, shared20);
+        Vec<boolean, 1> shared4[U];
+        loop.share(v4, shared4);
+        Vec<f32, N> v21[U];
+        Vec<Element, N> v22[U];
+        Vec<Element, N> v24[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v21[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared20[u]));
+            v22[u] = cast<Element, R, O>(v21[u]);
+            v24[u] = pick(shared4[u].get(0).bits, v22[u], spread<N>(v23));
+        }
+        loop.template write<1>([&](int u) { return v24[u]; });
+        loop.template write<2>([&](int u) { return v28[u]; });
+    }
+};
+
+// First used by NVFP4.
+template <class Element, Round R, Overflow O>
+struct Quantizer14 : Signature<2, 12, 0, f32, f32, Element, f8e4m3, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v8 = repeat<f32, 1>(scalars[1]);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v10 = repeat<f32, 1>(scalars[3]);
+        const Vec<boolean, 1> v11 = each<boolean, 1>([](f32 x0, f32 x1) { return op_ne(x0, x1); }, v7, v7);
+        const Vec<f32, 1> v12 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v7);
+        const Vec<boolean, 1> v13 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v12, v4);
+        const Vec<f32, 1> v14 = repeat<f32, 1>(0x0ull);
+        const Vec<boolean, 1> v15 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v7, v14);
+        const Vec<f32, 1> v16 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v15, v10, v9);
+        const Vec<f32, 1> v17 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v11, v8, v16);
+        const Vec<f32, 1> v18 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v13, v7, v17);
+        const Vec<f32, 1> v19 = repeat<f32, 1>(scalars[4]);
+        const Vec<boolean, 1> v20 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v18, v19);
+        const Vec<f32, 1> v21 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v22 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v20, v21, v18);
+        const Vec<f32, 1> v23 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v22);
+        const Vec<f32, 1> v24 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v25 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v23, v24);
+        const Vec<f32, 1> v26 = repeat<f32, 1>(scalars[7]);
+        const Vec<f32, 1> v27 = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v25, v26);
+        const Vec<f32, 1> v31 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v32 = reciprocal(v25);
+        const Vec<f32, 1> v33 = repeat<f32, 1>(scalars[8]);
+        const Vec<f32, 1> v34 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v32, v33);
+        const Vec<f32, 1> v37 = repeat<f32, 1>(scalars[9]);
+        const Vec<Element, 1> v41 = repeat<Element, 1>(scalars[10]);
+        const Vec<f8e4m3, 1> v43 = repeat<f8e4m3, 1>(scalars[11]);
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<f32, 1> v28[Loop::blocks];
+        Vec<f8e4m3, 1> v29[Loop::blocks];
+        Vec<f32, 1> v30[Loop::blocks];
+        Vec<f32, 1> v35[Loop::blocks];
+        Vec<f32, 1> v36[Loop::blocks];
+        Vec<f32, 1> v38[Loop::blocks];
+        Vec<f8e4m3, 1> v44[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v28[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], v27);
+            v29[u] = cast<f8e4m3, Round::NearestEven, Overflow::Default>(v28[u]);
+            v30[u] = cast<f32, Round::NearestEven, Overflow::Default>(v29[u]);
+            v35[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v30[u], v34);
+            v36[u] = reciprocal(v35[u]);
+            v38[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v36[u], v37);
+            v44[u] = each<f8e4m3, 1>([](boolean x0, f8e4m3 x1, f8e4m3 x2) { return op_select(x0, x1, x2); }, v5[u], v29[u], v43);
+        }
+        Vec<f32, 1> shared38[U];
+        loop.share(v38, shared38);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v39[U];
+        Vec<Element, N> v40[U];
+        Vec<Element, N> v42[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v39[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared38[u]));
+            v40[u] = cast<Element, R, O>(v39[u]);
+            v42[u] = pick(shared5[u].get(0).bits, v40[u], spread<N>(v41));
+        }
+        loop.template write<2>([&](int u) { return v42[u]; });
+        loop.template write<3>([&](int u) { return v44[u]; });
+        loop.template write<4>([&](int u) { return v34; });
+    }
+};
+
+// First used by NVFP4.
+struct Quantizer15 : Signature<1, 1, 0, f32, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax1 = 0;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v2 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(scalars[0]);
+        Vec<f32, N> v1[U];
+        Vec<boolean, N> v3[U];
+        Vec<f32, N> v5[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = each<f32, N>([](f32 x0) { return op_abs(x0); }, v0[u]);
+            v3[u] = each<boolean, N>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v1[u], spread<N>(v2));
+            v5[u] = each<f32, N>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v3[u], v0[u], spread<N>(v4));
+        }
+        amax1 = loop.raised(amax1, [&](int u) { return v5[u]; });
+        loop.template raise<1>(amax1);
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Element, Round R, Overflow O>
+struct Quantizer16 : Signature<2, 7, 0, f32, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v2 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v3 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v5 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3, v4);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v8 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v2, v7);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v10 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v8, v9, v2);
+        const Vec<f32, 1> v11 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v10);
+        const Vec<f32, 1> v12 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v13 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v11, v12);
+        const Vec<Element, 1> v16 = repeat<Element, 1>(scalars[4]);
+        Vec<f32, N> v14[U];
+        Vec<Element, N> v15[U];
+        Vec<Element, N> v17[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v14[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v13));
+            v15[u] = cast<Element, R, O>(v14[u]);
+            v17[u] = pick(v5.get(0).bits, v15[u], spread<N>(v16));
+        }
+        loop.template write<2>([&](int u) { return v17[u]; });
+        const Vec<f32, 1> v18 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v19 = reciprocal(v13);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v21 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v19, v20);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v23 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v5, v21, v22);
+        loop.template write<3>([&](int u) { return v23; });
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Element, Round R, Overflow O>
+struct Quantizer17 : Signature<2, 0, 0, f32, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax3 = 0;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        Vec<f32, N> v2[U];
+        Vec<Element, N> v3[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v2[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v1));
+            v3[u] = cast<Element, R, O>(v2[u]);
+        }
+        loop.template write<2>([&](int u) { return v3[u]; });
+        amax3 = loop.raised(amax3, [&](int u) { return v0[u]; });
+        loop.template raise<3>(amax3);
+    }
+};
+
 // First used by scaled f8e4m3 per row.
 template <class Element, Round R, Overflow O>
-struct Quantizer12 : Signature<1, 7, 0, f32, Element, f32> {
+struct Quantizer18 : Signature<1, 7, 0, f32, Element, f32> {
     template <class Loop>
     static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
         constexpr int N = Loop::N, U = Loop::U;
@@ -573,196 +951,1501 @@ struct Quantizer12 : Signature<1, 7, 0, f32, Element, f32> {
     }
 };
 
+// First used by scaled f8e4m3 per row.
+template <class Element, Round R, Overflow O>
+struct Quantizer19 : Signature<1, 7, 0, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        typename Loop::template Partial<Amax<f32>> partial1;
+        loop.add(partial1, [&](int u) { return v0[u]; });
+        const auto v1 = loop.finish(partial1);
+        const Vec<f32, 1> v2 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v3 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v4 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2, v3);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v7 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v1, v6);
+        const Vec<f32, 1> v8 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v9 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v7, v8, v1);
+        const Vec<f32, 1> v10 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v5, v9);
+        const Vec<f32, 1> v11 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v12 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v10, v11);
+        const Vec<Element, 1> v15 = repeat<Element, 1>(scalars[4]);
+        Vec<f32, N> v13[U];
+        Vec<Element, N> v14[U];
+        Vec<Element, N> v16[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v13[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(v12));
+            v14[u] = cast<Element, R, O>(v13[u]);
+            v16[u] = pick(v4.get(0).bits, v14[u], spread<N>(v15));
+        }
+        loop.template write<1>([&](int u) { return v16[u]; });
+        const Vec<f32, 1> v17 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v18 = reciprocal(v12);
+        const Vec<f32, 1> v19 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v20 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v18, v19);
+        const Vec<f32, 1> v21 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v22 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v4, v20, v21);
+        loop.template write<2>([&](int u) { return v22; });
+    }
+};
+
+// First used by scaled f8e4m3 in blocks of 128.
+template <class Element, Round R, Overflow O>
+struct Quantizer20 : Signature<1, 7, 0, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<f32, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<f32, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v3 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[1]);
+        const Vec<f32, 1> v8 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v11 = repeat<f32, 1>(scalars[3]);
+        const Vec<Element, 1> v15 = repeat<Element, 1>(scalars[4]);
+        const Vec<f32, 1> v17 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v19 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v21 = repeat<f32, 1>(scalars[6]);
+        Vec<f32, 1> v1[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v1, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v2[Loop::blocks];
+        Vec<boolean, 1> v4[Loop::blocks];
+        Vec<boolean, 1> v7[Loop::blocks];
+        Vec<f32, 1> v9[Loop::blocks];
+        Vec<f32, 1> v10[Loop::blocks];
+        Vec<f32, 1> v12[Loop::blocks];
+        Vec<f32, 1> v18[Loop::blocks];
+        Vec<f32, 1> v20[Loop::blocks];
+        Vec<f32, 1> v22[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v2[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1[u]);
+            v4[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], v3);
+            v7[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v1[u], v6);
+            v9[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v7[u], v8, v1[u]);
+            v10[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v5, v9[u]);
+            v12[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v10[u], v11);
+            v18[u] = reciprocal(v12[u]);
+            v20[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v18[u], v19);
+            v22[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v4[u], v20[u], v21);
+        }
+        Vec<f32, 1> shared12[U];
+        loop.share(v12, shared12);
+        Vec<boolean, 1> shared4[U];
+        loop.share(v4, shared4);
+        Vec<f32, N> v13[U];
+        Vec<Element, N> v14[U];
+        Vec<Element, N> v16[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v13[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v0[u], spread<N>(shared12[u]));
+            v14[u] = cast<Element, R, O>(v13[u]);
+            v16[u] = pick(shared4[u].get(0).bits, v14[u], spread<N>(v15));
+        }
+        loop.template write<1>([&](int u) { return v16[u]; });
+        loop.template write<2>([&](int u) { return v22[u]; });
+    }
+};
+
+// First used by MX f8e4m3 (floor rule).
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer21 : Signature<1, 7, 0, Half, Element, f8e8m0> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<u32, 1> v6 = repeat<u32, 1>(scalars[0]);
+        const Vec<u32, 1> v8 = repeat<u32, 1>(scalars[1]);
+        const Vec<u32, 1> v10 = repeat<u32, 1>(scalars[2]);
+        const Vec<u32, 1> v12 = repeat<u32, 1>(scalars[3]);
+        const Vec<u32, 1> v15 = repeat<u32, 1>(scalars[4]);
+        const Vec<Element, 1> v20 = repeat<Element, 1>(scalars[5]);
+        const Vec<f8e8m0, 1> v24 = repeat<f8e8m0, 1>(scalars[6]);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<u32, 1> v7[Loop::blocks];
+        Vec<u32, 1> v9[Loop::blocks];
+        Vec<u32, 1> v11[Loop::blocks];
+        Vec<u32, 1> v13[Loop::blocks];
+        Vec<u32, 1> v14[Loop::blocks];
+        Vec<u32, 1> v16[Loop::blocks];
+        Vec<f32, 1> v17[Loop::blocks];
+        Vec<u8, 1> v22[Loop::blocks];
+        Vec<f8e8m0, 1> v23[Loop::blocks];
+        Vec<f8e8m0, 1> v25[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v7[u] = Vec<u32, 1>::from_words(v2[u].words);
+            v9[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shr(x0, x1); }, v7[u], v8);
+            v11[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_maximum(x0, x1); }, v9[u], v10);
+            v13[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v11[u], v12);
+            v14[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v6, v13[u]);
+            v16[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v14[u], v15);
+            v17[u] = Vec<f32, 1>::from_words(v16[u].words);
+            v22[u] = cast<u8, Round::TowardZero, Overflow::Default>(v13[u]);
+            v23[u] = Vec<f8e8m0, 1>::from_words(v22[u].words);
+            v25[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v5[u], v23[u], v24);
+        }
+        Vec<f32, 1> shared17[U];
+        loop.share(v17, shared17);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v18[U];
+        Vec<Element, N> v19[U];
+        Vec<Element, N> v21[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v18[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(shared17[u]));
+            v19[u] = cast<Element, R, O>(v18[u]);
+            v21[u] = pick(shared5[u].get(0).bits, v19[u], spread<N>(v20));
+        }
+        loop.template write<1>([&](int u) { return v21[u]; });
+        loop.template write<2>([&](int u) { return v25[u]; });
+    }
+};
+
+// First used by MX f8e4m3 (floor rule).
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer22 : Signature<1, 7, 0, Half, Element, f8e8m0> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<u32, 1> v6 = repeat<u32, 1>(scalars[0]);
+        const Vec<u32, 1> v8 = repeat<u32, 1>(scalars[1]);
+        const Vec<u32, 1> v10 = repeat<u32, 1>(scalars[2]);
+        const Vec<u32, 1> v12 = repeat<u32, 1>(scalars[3]);
+        const Vec<u32, 1> v15 = repeat<u32, 1>(scalars[4]);
+        const Vec<Element, 1> v20 = repeat<Element, 1>(scalars[5]);
+        const Vec<f8e8m0, 1> v24 = repeat<f8e8m0, 1>(scalars[6]);
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<u32, 1> v7[Loop::blocks];
+        Vec<u32, 1> v9[Loop::blocks];
+        Vec<u32, 1> v11[Loop::blocks];
+        Vec<u32, 1> v13[Loop::blocks];
+        Vec<u32, 1> v14[Loop::blocks];
+        Vec<u32, 1> v16[Loop::blocks];
+        Vec<f32, 1> v17[Loop::blocks];
+        Vec<u8, 1> v22[Loop::blocks];
+        Vec<f8e8m0, 1> v23[Loop::blocks];
+        Vec<f8e8m0, 1> v25[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v7[u] = Vec<u32, 1>::from_words(v2[u].words);
+            v9[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shr(x0, x1); }, v7[u], v8);
+            v11[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_maximum(x0, x1); }, v9[u], v10);
+            v13[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v11[u], v12);
+            v14[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v6, v13[u]);
+            v16[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v14[u], v15);
+            v17[u] = Vec<f32, 1>::from_words(v16[u].words);
+            v22[u] = cast<u8, Round::TowardZero, Overflow::Default>(v13[u]);
+            v23[u] = Vec<f8e8m0, 1>::from_words(v22[u].words);
+            v25[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v5[u], v23[u], v24);
+        }
+        Vec<f32, 1> shared17[U];
+        loop.share(v17, shared17);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v18[U];
+        Vec<Element, N> v19[U];
+        Vec<Element, N> v21[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v18[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(shared17[u]));
+            v19[u] = cast<Element, R, O>(v18[u]);
+            v21[u] = pick(shared5[u].get(0).bits, v19[u], spread<N>(v20));
+        }
+        loop.template write<1>([&](int u) { return v21[u]; });
+        loop.template write<2>([&](int u) { return v25[u]; });
+    }
+};
+
+// First used by MX f8e4m3 (rceil rule).
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer23 : Signature<1, 9, 0, Half, Element, f8e8m0> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<u32, 1> v6 = repeat<u32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<u32, 1> v10 = repeat<u32, 1>(scalars[2]);
+        const Vec<u32, 1> v12 = repeat<u32, 1>(scalars[3]);
+        const Vec<u32, 1> v14 = repeat<u32, 1>(scalars[4]);
+        const Vec<u32, 1> v16 = repeat<u32, 1>(scalars[5]);
+        const Vec<u32, 1> v19 = repeat<u32, 1>(scalars[6]);
+        const Vec<Element, 1> v24 = repeat<Element, 1>(scalars[7]);
+        const Vec<f8e8m0, 1> v28 = repeat<f8e8m0, 1>(scalars[8]);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<f32, 1> v8[Loop::blocks];
+        Vec<u32, 1> v9[Loop::blocks];
+        Vec<boolean, 1> v11[Loop::blocks];
+        Vec<u32, 1> v13[Loop::blocks];
+        Vec<u32, 1> v15[Loop::blocks];
+        Vec<u32, 1> v17[Loop::blocks];
+        Vec<u32, 1> v18[Loop::blocks];
+        Vec<u32, 1> v20[Loop::blocks];
+        Vec<f32, 1> v21[Loop::blocks];
+        Vec<u8, 1> v26[Loop::blocks];
+        Vec<f8e8m0, 1> v27[Loop::blocks];
+        Vec<f8e8m0, 1> v29[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v8[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], v7);
+            v9[u] = Vec<u32, 1>::from_words(v8[u].words);
+            v11[u] = each<boolean, 1>([](u32 x0, u32 x1) { return op_lt(x0, x1); }, v10, v9[u]);
+            v13[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_add(x0, x1); }, v9[u], v12);
+            v15[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shr(x0, x1); }, v13[u], v14);
+            v17[u] = each<u32, 1>([](boolean x0, u32 x1, u32 x2) { return op_select(x0, x1, x2); }, v11[u], v15[u], v16);
+            v18[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v6, v17[u]);
+            v20[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v18[u], v19);
+            v21[u] = Vec<f32, 1>::from_words(v20[u].words);
+            v26[u] = cast<u8, Round::TowardZero, Overflow::Default>(v17[u]);
+            v27[u] = Vec<f8e8m0, 1>::from_words(v26[u].words);
+            v29[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v5[u], v27[u], v28);
+        }
+        Vec<f32, 1> shared21[U];
+        loop.share(v21, shared21);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v22[U];
+        Vec<Element, N> v23[U];
+        Vec<Element, N> v25[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v22[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(shared21[u]));
+            v23[u] = cast<Element, R, O>(v22[u]);
+            v25[u] = pick(shared5[u].get(0).bits, v23[u], spread<N>(v24));
+        }
+        loop.template write<1>([&](int u) { return v25[u]; });
+        loop.template write<2>([&](int u) { return v29[u]; });
+    }
+};
+
+// First used by MX f8e4m3 (rceil rule).
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer24 : Signature<1, 9, 0, Half, Element, f8e8m0> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<u32, 1> v6 = repeat<u32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<u32, 1> v10 = repeat<u32, 1>(scalars[2]);
+        const Vec<u32, 1> v12 = repeat<u32, 1>(scalars[3]);
+        const Vec<u32, 1> v14 = repeat<u32, 1>(scalars[4]);
+        const Vec<u32, 1> v16 = repeat<u32, 1>(scalars[5]);
+        const Vec<u32, 1> v19 = repeat<u32, 1>(scalars[6]);
+        const Vec<Element, 1> v24 = repeat<Element, 1>(scalars[7]);
+        const Vec<f8e8m0, 1> v28 = repeat<f8e8m0, 1>(scalars[8]);
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<f32, 1> v8[Loop::blocks];
+        Vec<u32, 1> v9[Loop::blocks];
+        Vec<boolean, 1> v11[Loop::blocks];
+        Vec<u32, 1> v13[Loop::blocks];
+        Vec<u32, 1> v15[Loop::blocks];
+        Vec<u32, 1> v17[Loop::blocks];
+        Vec<u32, 1> v18[Loop::blocks];
+        Vec<u32, 1> v20[Loop::blocks];
+        Vec<f32, 1> v21[Loop::blocks];
+        Vec<u8, 1> v26[Loop::blocks];
+        Vec<f8e8m0, 1> v27[Loop::blocks];
+        Vec<f8e8m0, 1> v29[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v8[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], v7);
+            v9[u] = Vec<u32, 1>::from_words(v8[u].words);
+            v11[u] = each<boolean, 1>([](u32 x0, u32 x1) { return op_lt(x0, x1); }, v10, v9[u]);
+            v13[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_add(x0, x1); }, v9[u], v12);
+            v15[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shr(x0, x1); }, v13[u], v14);
+            v17[u] = each<u32, 1>([](boolean x0, u32 x1, u32 x2) { return op_select(x0, x1, x2); }, v11[u], v15[u], v16);
+            v18[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_sub(x0, x1); }, v6, v17[u]);
+            v20[u] = each<u32, 1>([](u32 x0, u32 x1) { return op_shl(x0, x1); }, v18[u], v19);
+            v21[u] = Vec<f32, 1>::from_words(v20[u].words);
+            v26[u] = cast<u8, Round::TowardZero, Overflow::Default>(v17[u]);
+            v27[u] = Vec<f8e8m0, 1>::from_words(v26[u].words);
+            v29[u] = each<f8e8m0, 1>([](boolean x0, f8e8m0 x1, f8e8m0 x2) { return op_select(x0, x1, x2); }, v5[u], v27[u], v28);
+        }
+        Vec<f32, 1> shared21[U];
+        loop.share(v21, shared21);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v22[U];
+        Vec<Element, N> v23[U];
+        Vec<Element, N> v25[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v22[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(shared21[u]));
+            v23[u] = cast<Element, R, O>(v22[u]);
+            v25[u] = pick(shared5[u].get(0).bits, v23[u], spread<N>(v24));
+        }
+        loop.template write<1>([&](int u) { return v25[u]; });
+        loop.template write<2>([&](int u) { return v29[u]; });
+    }
+};
+
+// First used by NVFP4.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer25 : Signature<2, 12, 0, Half, f32, Element, f8e4m3, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v8 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[1]);
+        const Vec<f32, 1> v10 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v11 = repeat<f32, 1>(scalars[3]);
+        const Vec<boolean, 1> v12 = each<boolean, 1>([](f32 x0, f32 x1) { return op_ne(x0, x1); }, v8, v8);
+        const Vec<f32, 1> v13 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v8);
+        const Vec<boolean, 1> v14 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v13, v5);
+        const Vec<f32, 1> v15 = repeat<f32, 1>(0x0ull);
+        const Vec<boolean, 1> v16 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v8, v15);
+        const Vec<f32, 1> v17 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v16, v11, v10);
+        const Vec<f32, 1> v18 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v12, v9, v17);
+        const Vec<f32, 1> v19 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v14, v8, v18);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[4]);
+        const Vec<boolean, 1> v21 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v19, v20);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v23 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v21, v22, v19);
+        const Vec<f32, 1> v24 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v7, v23);
+        const Vec<f32, 1> v25 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v26 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v24, v25);
+        const Vec<f32, 1> v27 = repeat<f32, 1>(scalars[7]);
+        const Vec<f32, 1> v28 = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v26, v27);
+        const Vec<f32, 1> v32 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v33 = reciprocal(v26);
+        const Vec<f32, 1> v34 = repeat<f32, 1>(scalars[8]);
+        const Vec<f32, 1> v35 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v33, v34);
+        const Vec<f32, 1> v38 = repeat<f32, 1>(scalars[9]);
+        const Vec<Element, 1> v42 = repeat<Element, 1>(scalars[10]);
+        const Vec<f8e4m3, 1> v44 = repeat<f8e4m3, 1>(scalars[11]);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        Vec<f32, 1> v3[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v3, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v4[Loop::blocks];
+        Vec<boolean, 1> v6[Loop::blocks];
+        Vec<f32, 1> v29[Loop::blocks];
+        Vec<f8e4m3, 1> v30[Loop::blocks];
+        Vec<f32, 1> v31[Loop::blocks];
+        Vec<f32, 1> v36[Loop::blocks];
+        Vec<f32, 1> v37[Loop::blocks];
+        Vec<f32, 1> v39[Loop::blocks];
+        Vec<f8e4m3, 1> v45[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v4[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v3[u]);
+            v6[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v4[u], v5);
+            v29[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v3[u], v28);
+            v30[u] = cast<f8e4m3, Round::NearestEven, Overflow::Default>(v29[u]);
+            v31[u] = cast<f32, Round::NearestEven, Overflow::Default>(v30[u]);
+            v36[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v31[u], v35);
+            v37[u] = reciprocal(v36[u]);
+            v39[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v37[u], v38);
+            v45[u] = each<f8e4m3, 1>([](boolean x0, f8e4m3 x1, f8e4m3 x2) { return op_select(x0, x1, x2); }, v6[u], v30[u], v44);
+        }
+        Vec<f32, 1> shared39[U];
+        loop.share(v39, shared39);
+        Vec<boolean, 1> shared6[U];
+        loop.share(v6, shared6);
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v40[U];
+        Vec<Element, N> v41[U];
+        Vec<Element, N> v43[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v40[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(shared39[u]));
+            v41[u] = cast<Element, R, O>(v40[u]);
+            v43[u] = pick(shared6[u].get(0).bits, v41[u], spread<N>(v42));
+        }
+        loop.template write<2>([&](int u) { return v43[u]; });
+        loop.template write<3>([&](int u) { return v45[u]; });
+        loop.template write<4>([&](int u) { return v35; });
+    }
+};
+
+// First used by NVFP4.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer26 : Signature<2, 12, 0, Half, f32, Element, f8e4m3, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v5 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v8 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[1]);
+        const Vec<f32, 1> v10 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v11 = repeat<f32, 1>(scalars[3]);
+        const Vec<boolean, 1> v12 = each<boolean, 1>([](f32 x0, f32 x1) { return op_ne(x0, x1); }, v8, v8);
+        const Vec<f32, 1> v13 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v8);
+        const Vec<boolean, 1> v14 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v13, v5);
+        const Vec<f32, 1> v15 = repeat<f32, 1>(0x0ull);
+        const Vec<boolean, 1> v16 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v8, v15);
+        const Vec<f32, 1> v17 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v16, v11, v10);
+        const Vec<f32, 1> v18 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v12, v9, v17);
+        const Vec<f32, 1> v19 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v14, v8, v18);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[4]);
+        const Vec<boolean, 1> v21 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v19, v20);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v23 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v21, v22, v19);
+        const Vec<f32, 1> v24 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v7, v23);
+        const Vec<f32, 1> v25 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v26 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v24, v25);
+        const Vec<f32, 1> v27 = repeat<f32, 1>(scalars[7]);
+        const Vec<f32, 1> v28 = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v26, v27);
+        const Vec<f32, 1> v32 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v33 = reciprocal(v26);
+        const Vec<f32, 1> v34 = repeat<f32, 1>(scalars[8]);
+        const Vec<f32, 1> v35 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v33, v34);
+        const Vec<f32, 1> v38 = repeat<f32, 1>(scalars[9]);
+        const Vec<Element, 1> v42 = repeat<Element, 1>(scalars[10]);
+        const Vec<f8e4m3, 1> v44 = repeat<f8e4m3, 1>(scalars[11]);
+        Vec<f32, 1> v3[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v3, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v4[Loop::blocks];
+        Vec<boolean, 1> v6[Loop::blocks];
+        Vec<f32, 1> v29[Loop::blocks];
+        Vec<f8e4m3, 1> v30[Loop::blocks];
+        Vec<f32, 1> v31[Loop::blocks];
+        Vec<f32, 1> v36[Loop::blocks];
+        Vec<f32, 1> v37[Loop::blocks];
+        Vec<f32, 1> v39[Loop::blocks];
+        Vec<f8e4m3, 1> v45[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v4[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v3[u]);
+            v6[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v4[u], v5);
+            v29[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v3[u], v28);
+            v30[u] = cast<f8e4m3, Round::NearestEven, Overflow::Default>(v29[u]);
+            v31[u] = cast<f32, Round::NearestEven, Overflow::Default>(v30[u]);
+            v36[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v31[u], v35);
+            v37[u] = reciprocal(v36[u]);
+            v39[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v37[u], v38);
+            v45[u] = each<f8e4m3, 1>([](boolean x0, f8e4m3 x1, f8e4m3 x2) { return op_select(x0, x1, x2); }, v6[u], v30[u], v44);
+        }
+        Vec<f32, 1> shared39[U];
+        loop.share(v39, shared39);
+        Vec<boolean, 1> shared6[U];
+        loop.share(v6, shared6);
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v40[U];
+        Vec<Element, N> v41[U];
+        Vec<Element, N> v43[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v40[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(shared39[u]));
+            v41[u] = cast<Element, R, O>(v40[u]);
+            v43[u] = pick(shared6[u].get(0).bits, v41[u], spread<N>(v42));
+        }
+        loop.template write<2>([&](int u) { return v43[u]; });
+        loop.template write<3>([&](int u) { return v45[u]; });
+        loop.template write<4>([&](int u) { return v35; });
+    }
+};
+
+// First used by NVFP4.
+template <class Half>
+struct Quantizer27 : Signature<1, 1, 0, Half, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax1 = 0;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        const Vec<f32, 1> v3 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(scalars[0]);
+        Vec<Half, N> v0[U];
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v2[U];
+        Vec<boolean, N> v4[U];
+        Vec<f32, N> v6[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v2[u] = each<f32, N>([](f32 x0) { return op_abs(x0); }, v1[u]);
+            v4[u] = each<boolean, N>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], spread<N>(v3));
+            v6[u] = each<f32, N>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v4[u], v1[u], spread<N>(v5));
+        }
+        amax1 = loop.raised(amax1, [&](int u) { return v6[u]; });
+        loop.template raise<1>(amax1);
+    }
+};
+
+// First used by NVFP4.
+template <class Half>
+struct Quantizer28 : Signature<1, 1, 0, Half, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax1 = 0;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v3 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(scalars[0]);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v2[U];
+        Vec<boolean, N> v4[U];
+        Vec<f32, N> v6[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v2[u] = each<f32, N>([](f32 x0) { return op_abs(x0); }, v1[u]);
+            v4[u] = each<boolean, N>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v2[u], spread<N>(v3));
+            v6[u] = each<f32, N>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v4[u], v1[u], spread<N>(v5));
+        }
+        amax1 = loop.raised(amax1, [&](int u) { return v6[u]; });
+        loop.template raise<1>(amax1);
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer29 : Signature<2, 7, 0, Half, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        const Vec<f32, 1> v3 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v4 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v3);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v6 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v4, v5);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v8 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v9 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v3, v8);
+        const Vec<f32, 1> v10 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v11 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v9, v10, v3);
+        const Vec<f32, 1> v12 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v7, v11);
+        const Vec<f32, 1> v13 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v14 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v12, v13);
+        const Vec<Element, 1> v17 = repeat<Element, 1>(scalars[4]);
+        Vec<Half, N> v0[U];
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v15[U];
+        Vec<Element, N> v16[U];
+        Vec<Element, N> v18[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v15[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(v14));
+            v16[u] = cast<Element, R, O>(v15[u]);
+            v18[u] = pick(v6.get(0).bits, v16[u], spread<N>(v17));
+        }
+        loop.template write<2>([&](int u) { return v18[u]; });
+        const Vec<f32, 1> v19 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v20 = reciprocal(v14);
+        const Vec<f32, 1> v21 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v22 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v20, v21);
+        const Vec<f32, 1> v23 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v24 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v6, v22, v23);
+        loop.template write<3>([&](int u) { return v24; });
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer30 : Signature<2, 7, 0, Half, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v3 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v1);
+        const Vec<f32, 1> v4 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v3);
+        const Vec<f32, 1> v5 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v6 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v4, v5);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v8 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v9 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v3, v8);
+        const Vec<f32, 1> v10 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v11 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v9, v10, v3);
+        const Vec<f32, 1> v12 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v7, v11);
+        const Vec<f32, 1> v13 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v14 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v12, v13);
+        const Vec<Element, 1> v17 = repeat<Element, 1>(scalars[4]);
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v15[U];
+        Vec<Element, N> v16[U];
+        Vec<Element, N> v18[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v15[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(v14));
+            v16[u] = cast<Element, R, O>(v15[u]);
+            v18[u] = pick(v6.get(0).bits, v16[u], spread<N>(v17));
+        }
+        loop.template write<2>([&](int u) { return v18[u]; });
+        const Vec<f32, 1> v19 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v20 = reciprocal(v14);
+        const Vec<f32, 1> v21 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v22 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v20, v21);
+        const Vec<f32, 1> v23 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v24 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v6, v22, v23);
+        loop.template write<3>([&](int u) { return v24; });
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Half>
+struct Quantizer31 : Signature<1, 0, 0, Half, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax1 = 0;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        amax1 = loop.raised(amax1, [&](int u) { return v0[u]; });
+        loop.template raise<1>(amax1);
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer32 : Signature<2, 0, 0, Half, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax3 = 0;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<Half, N> v0[U];
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v3[U];
+        Vec<Element, N> v4[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v3[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(v1));
+            v4[u] = cast<Element, R, O>(v3[u]);
+        }
+        loop.template write<2>([&](int u) { return v4[u]; });
+        amax3 = loop.raised(amax3, [&](int u) { return v0[u]; });
+        loop.template raise<3>(amax3);
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer33 : Signature<2, 0, 0, Half, f32, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax3 = 0;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v3[U];
+        Vec<Element, N> v4[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v3[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(v1));
+            v4[u] = cast<Element, R, O>(v3[u]);
+        }
+        loop.template write<2>([&](int u) { return v4[u]; });
+        amax3 = loop.raised(amax3, [&](int u) { return v0[u]; });
+        loop.template raise<3>(amax3);
+    }
+};
+
+// First used by scaled f8e4m3 per tensor.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer34 : Signature<2, 0, 0, Half, f32, Element, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        f32 amax4 = 0;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<f32, 1> read1[1];
+        loop.template read<1>(read1);
+        const Vec<f32, 1> v1 = input<f32, 1>(read1[0].words);
+        Vec<Half, N> v0[U];
+        Vec<f32, N> v2[U];
+        Vec<f32, N> v3[U];
+        Vec<Element, N> v4[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+            v2[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v3[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v2[u], spread<N>(v1));
+            v4[u] = cast<Element, R, O>(v3[u]);
+        }
+        loop.template write<2>([&](int u) { return v4[u]; });
+        loop.template write<3>([&](int u) { return v4[u]; });
+        amax4 = loop.raised(amax4, [&](int u) { return v0[u]; });
+        loop.template raise<4>(amax4);
+    }
+};
+
+// First used by scaled f8e4m3 per row.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer35 : Signature<1, 7, 0, Half, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        typename Loop::template Partial<Amax<f32>> partial2;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        loop.add(partial2, [&](int u) { return v0[u]; });
+        const auto v2 = loop.finish(partial2);
+        const Vec<f32, 1> v3 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v5 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3, v4);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v8 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v2, v7);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v10 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v8, v9, v2);
+        const Vec<f32, 1> v11 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v10);
+        const Vec<f32, 1> v12 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v13 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v11, v12);
+        const Vec<Element, 1> v16 = repeat<Element, 1>(scalars[4]);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v14[U];
+        Vec<Element, N> v15[U];
+        Vec<Element, N> v17[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v14[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(v13));
+            v15[u] = cast<Element, R, O>(v14[u]);
+            v17[u] = pick(v5.get(0).bits, v15[u], spread<N>(v16));
+        }
+        loop.template write<1>([&](int u) { return v17[u]; });
+        const Vec<f32, 1> v18 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v19 = reciprocal(v13);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v21 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v19, v20);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v23 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v5, v21, v22);
+        loop.template write<2>([&](int u) { return v23; });
+    }
+};
+
+// First used by scaled f8e4m3 per row.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer36 : Signature<1, 7, 0, Half, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        typename Loop::template Partial<Amax<f32>> partial2;
+#pragma unroll 1
+        for (loop.round = loop.rounds() - 1; loop.round != ~0u; --loop.round) {
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        loop.add(partial2, [&](int u) { return v0[u]; });
+        }
+        const auto v2 = loop.finish(partial2);
+        const Vec<f32, 1> v3 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v5 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3, v4);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v8 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v2, v7);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v10 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v8, v9, v2);
+        const Vec<f32, 1> v11 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v10);
+        const Vec<f32, 1> v12 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v13 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v11, v12);
+        const Vec<Element, 1> v16 = repeat<Element, 1>(scalars[4]);
+#pragma unroll 1
+        for (loop.round = 0; loop.round != loop.rounds(); ++loop.round) {
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v14[U];
+        Vec<Element, N> v15[U];
+        Vec<Element, N> v17[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v14[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(v13));
+            v15[u] = cast<Element, R, O>(v14[u]);
+            v17[u] = pick(v5.get(0).bits, v15[u], spread<N>(v16));
+        }
+        loop.template write<1>([&](int u) { return v17[u]; });
+        }
+        const Vec<f32, 1> v18 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v19 = reciprocal(v13);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v21 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v19, v20);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v23 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v5, v21, v22);
+        loop.template write<2>([&](int u) { return v23; });
+    }
+};
+
+// First used by scaled f8e4m3 per row.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer37 : Signature<1, 7, 0, Half, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        typename Loop::template Partial<Amax<f32>> partial2;
+        loop.add(partial2, [&](int u) { return v0[u]; });
+        const auto v2 = loop.finish(partial2);
+        const Vec<f32, 1> v3 = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<boolean, 1> v5 = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3, v4);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<boolean, 1> v8 = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v2, v7);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v10 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v8, v9, v2);
+        const Vec<f32, 1> v11 = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v10);
+        const Vec<f32, 1> v12 = repeat<f32, 1>(scalars[3]);
+        const Vec<f32, 1> v13 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v11, v12);
+        const Vec<Element, 1> v16 = repeat<Element, 1>(scalars[4]);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v14[U];
+        Vec<Element, N> v15[U];
+        Vec<Element, N> v17[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v14[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(v13));
+            v15[u] = cast<Element, R, O>(v14[u]);
+            v17[u] = pick(v5.get(0).bits, v15[u], spread<N>(v16));
+        }
+        loop.template write<1>([&](int u) { return v17[u]; });
+        const Vec<f32, 1> v18 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v19 = reciprocal(v13);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v21 = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v19, v20);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[6]);
+        const Vec<f32, 1> v23 = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v5, v21, v22);
+        loop.template write<2>([&](int u) { return v23; });
+    }
+};
+
+// First used by scaled f8e4m3 in blocks of 128.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer38 : Signature<1, 7, 0, Half, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v12 = repeat<f32, 1>(scalars[3]);
+        const Vec<Element, 1> v16 = repeat<Element, 1>(scalars[4]);
+        const Vec<f32, 1> v18 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[6]);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<boolean, 1> v8[Loop::blocks];
+        Vec<f32, 1> v10[Loop::blocks];
+        Vec<f32, 1> v11[Loop::blocks];
+        Vec<f32, 1> v13[Loop::blocks];
+        Vec<f32, 1> v19[Loop::blocks];
+        Vec<f32, 1> v21[Loop::blocks];
+        Vec<f32, 1> v23[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v8[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v2[u], v7);
+            v10[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v8[u], v9, v2[u]);
+            v11[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v10[u]);
+            v13[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v11[u], v12);
+            v19[u] = reciprocal(v13[u]);
+            v21[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v19[u], v20);
+            v23[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v5[u], v21[u], v22);
+        }
+        Vec<f32, 1> shared13[U];
+        loop.share(v13, shared13);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v14[U];
+        Vec<Element, N> v15[U];
+        Vec<Element, N> v17[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v14[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(shared13[u]));
+            v15[u] = cast<Element, R, O>(v14[u]);
+            v17[u] = pick(shared5[u].get(0).bits, v15[u], spread<N>(v16));
+        }
+        loop.template write<1>([&](int u) { return v17[u]; });
+        loop.template write<2>([&](int u) { return v23[u]; });
+    }
+};
+
+// First used by scaled f8e4m3 in blocks of 128.
+template <class Half, class Element, Round R, Overflow O>
+struct Quantizer39 : Signature<1, 7, 0, Half, Element, f32> {
+    template <class Loop>
+    static CASTIRON_DEVICE void run(Loop& loop, const u64* scalars) {
+        constexpr int N = Loop::N, U = Loop::U;
+        Vec<Half, N> read0[U];
+        loop.template read<0>(read0);
+        Vec<Half, N> v0[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v0[u] = input<Half, N>(read0[u].words);
+        }
+        const Vec<f32, 1> v4 = repeat<f32, 1>(0x7f800000ull);
+        const Vec<f32, 1> v6 = repeat<f32, 1>(scalars[0]);
+        const Vec<f32, 1> v7 = repeat<f32, 1>(scalars[1]);
+        const Vec<f32, 1> v9 = repeat<f32, 1>(scalars[2]);
+        const Vec<f32, 1> v12 = repeat<f32, 1>(scalars[3]);
+        const Vec<Element, 1> v16 = repeat<Element, 1>(scalars[4]);
+        const Vec<f32, 1> v18 = repeat<f32, 1>(0x3f800000ull);
+        const Vec<f32, 1> v20 = repeat<f32, 1>(scalars[5]);
+        const Vec<f32, 1> v22 = repeat<f32, 1>(scalars[6]);
+        Vec<f32, 1> v2[Loop::blocks];
+        loop.template reduce_blocks<Amax<f32>>(v2, [&](int u) { return v0[u]; });
+        Vec<f32, 1> v3[Loop::blocks];
+        Vec<boolean, 1> v5[Loop::blocks];
+        Vec<boolean, 1> v8[Loop::blocks];
+        Vec<f32, 1> v10[Loop::blocks];
+        Vec<f32, 1> v11[Loop::blocks];
+        Vec<f32, 1> v13[Loop::blocks];
+        Vec<f32, 1> v19[Loop::blocks];
+        Vec<f32, 1> v21[Loop::blocks];
+        Vec<f32, 1> v23[Loop::blocks];
+        CASTIRON_UNROLL
+        for (int u = 0; u < Loop::blocks; ++u) {
+            v3[u] = each<f32, 1>([](f32 x0) { return op_abs(x0); }, v2[u]);
+            v5[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_lt(x0, x1); }, v3[u], v4);
+            v8[u] = each<boolean, 1>([](f32 x0, f32 x1) { return op_eq(x0, x1); }, v2[u], v7);
+            v10[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v8[u], v9, v2[u]);
+            v11[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_div(x0, x1); }, v6, v10[u]);
+            v13[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v11[u], v12);
+            v19[u] = reciprocal(v13[u]);
+            v21[u] = each<f32, 1>([](f32 x0, f32 x1) { return op_minimum(x0, x1); }, v19[u], v20);
+            v23[u] = each<f32, 1>([](boolean x0, f32 x1, f32 x2) { return op_select(x0, x1, x2); }, v5[u], v21[u], v22);
+        }
+        Vec<f32, 1> shared13[U];
+        loop.share(v13, shared13);
+        Vec<boolean, 1> shared5[U];
+        loop.share(v5, shared5);
+        Vec<f32, N> v1[U];
+        Vec<f32, N> v14[U];
+        Vec<Element, N> v15[U];
+        Vec<Element, N> v17[U];
+        CASTIRON_UNROLL
+        for (int u = 0; u < U; ++u) {
+            v1[u] = cast<f32, Round::NearestEven, Overflow::Default>(v0[u]);
+            v14[u] = each<f32, N>([](f32 x0, f32 x1) { return op_mul(x0, x1); }, v1[u], spread<N>(shared13[u]));
+            v15[u] = cast<Element, R, O>(v14[u]);
+            v17[u] = pick(shared5[u].get(0).bits, v15[u], spread<N>(v16));
+        }
+        loop.template write<1>([&](int u) { return v17[u]; });
+        loop.template write<2>([&](int u) { return v23[u]; });
+    }
+};
+
 #ifdef CASTIRON_FROM_ANY_FLOAT
 // MX f8e4m3 (floor rule)
-CASTIRON_KERNEL(quantize_ba30c7d2a47bceea, 256, Variant<From<any_float, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_e68db39c50526a42, 256, Variant<FromAnyFloat<Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f8e5m2 (floor rule)
-CASTIRON_KERNEL(quantize_459e622a91ef2599, 256, Variant<From<any_float, Quantizer0<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_02f17518b0134a2e, 256, Variant<FromAnyFloat<Quantizer0<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f6e2m3 (floor rule)
-CASTIRON_KERNEL(quantize_8955a84ec0dd5e8b, 256, Variant<From<any_float, Quantizer0<f6e2m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_4e66488470de7ca5, 256, Variant<FromAnyFloat<Quantizer0<f6e2m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f6e3m2 (floor rule)
-CASTIRON_KERNEL(quantize_57205b6869e33ca0, 256, Variant<From<any_float, Quantizer0<f6e3m2, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_e7dbef15287bff72, 256, Variant<FromAnyFloat<Quantizer0<f6e3m2, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f4e2m1 (floor rule)
-CASTIRON_KERNEL(quantize_092b849bf57e9312, 256, Variant<From<any_float, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_0c54780d854f8c95, 256, Variant<FromAnyFloat<Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f8e4m3 (rceil rule)
-CASTIRON_KERNEL(quantize_5e805c84035ad943, 256, Variant<From<any_float, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_3035fd9ed193a87e, 256, Variant<FromAnyFloat<Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f8e5m2 (rceil rule)
-CASTIRON_KERNEL(quantize_4481de2016832c4f, 256, Variant<From<any_float, Quantizer1<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_03ef30c2624ede36, 256, Variant<FromAnyFloat<Quantizer1<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f6e2m3 (rceil rule)
-CASTIRON_KERNEL(quantize_2c828a5892abb49e, 256, Variant<From<any_float, Quantizer1<f6e2m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_2ca8a34b814fe8b5, 256, Variant<FromAnyFloat<Quantizer1<f6e2m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f6e3m2 (rceil rule)
-CASTIRON_KERNEL(quantize_14dd6084cd6478c6, 256, Variant<From<any_float, Quantizer1<f6e3m2, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_c2be509dcbd797b9, 256, Variant<FromAnyFloat<Quantizer1<f6e3m2, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f4e2m1 (rceil rule)
-CASTIRON_KERNEL(quantize_faf364b1c352475d, 256, Variant<From<any_float, Quantizer1<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_2e0eac5aff8ce174, 256, Variant<FromAnyFloat<Quantizer1<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_c578e0e7b04a4895, 256, Variant<From<any_float, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 4, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_8c4ba848a3910716, 256, Variant<FromAnyFloat<Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 4, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_1322a4ba7ee95a68, 256, Variant<From<any_float, Quantizer3>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_c215116fd8cd0f06, 256, Variant<FromAnyFloat<Quantizer3>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_2b39a138fddd7c26, 256, Variant<From<any_float, Quantizer4>, Walk::Box, 4, 2, false, false, 1, Track<Level::Uniform, Move::One, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_e6e6fcb866acf242, 256, Variant<FromAnyFloat<Quantizer4>, Walk::Box, 4, 2, false, false, 1, Track<Level::Uniform, Move::One, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_0429026b5da54ebe, 256, Variant<From<any_float, Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_8c13a46919b499b7, 256, Variant<FromAnyFloat<Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_64115a8582ce838e, 256, Variant<From<any_float, Quantizer6>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_e9105d7d682d2057, 256, Variant<FromAnyFloat<Quantizer6>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_ea5db6666772b74c, 256, Variant<From<any_float, Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_7f8d059612b9b50b, 256, Variant<FromAnyFloat<Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_e8590385246755dc, 256, Variant<From<any_float, Quantizer8<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_648e170e3a44a5df, 256, Variant<FromAnyFloat<Quantizer8<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_a431114882af0c87, 256, Variant<From<any_float, Quantizer9>, Walk::Box, 4, 2, false, false, 1, Track<Level::Uniform, Move::One, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_ecd4978e051c289b, 256, Variant<FromAnyFloat<Quantizer9>, Walk::Box, 4, 2, false, false, 1, Track<Level::Uniform, Move::One, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e5m2 per tensor
-CASTIRON_KERNEL(quantize_acfd7faaeef4286a, 256, Variant<From<any_float, Quantizer5<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_ebd5e64bdf73be60, 256, Variant<FromAnyFloat<Quantizer5<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e5m2 per tensor
-CASTIRON_KERNEL(quantize_2047ba9829ada5a2, 256, Variant<From<any_float, Quantizer7<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_f2f170069e197600, 256, Variant<FromAnyFloat<Quantizer7<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e5m2 per tensor
-CASTIRON_KERNEL(quantize_6f055b1be8e5223e, 256, Variant<From<any_float, Quantizer8<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_9475c26c66a5aabb, 256, Variant<FromAnyFloat<Quantizer8<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_15e62616d5e3890b, 256, Variant<From<any_float, Quantizer10<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, true, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_faa2974198dfc40c, 256, Variant<FromAnyFloat<Quantizer10<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, true, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Group, Move::One, true, false>>)
 // scaled f8e5m2 per row
-CASTIRON_KERNEL(quantize_aa27c67deae527c8, 256, Variant<From<any_float, Quantizer10<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, true, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_a3ad0751dd55a775, 256, Variant<FromAnyFloat<Quantizer10<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, true, 1, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Group, Move::One, true, false>>)
 // scaled f8e4m3 in blocks of 8
-CASTIRON_KERNEL(quantize_b23cc337aeaf103d, 256, Variant<From<any_float, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 2, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_dc0d69336da5e40a, 256, Variant<FromAnyFloat<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 2, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e5m2 in blocks of 8
-CASTIRON_KERNEL(quantize_5cfafe16138d7395, 256, Variant<From<any_float, Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 2, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_ecaf597389730f84, 256, Variant<FromAnyFloat<Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 2, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in blocks of 16
-CASTIRON_KERNEL(quantize_a34a670f29113abd, 256, Variant<From<any_float, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 4, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_3264f405ad8c4230, 256, Variant<FromAnyFloat<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 4, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e5m2 in blocks of 16
-CASTIRON_KERNEL(quantize_1be3fcc6b236bc9f, 256, Variant<From<any_float, Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 4, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_239a810a6a882e27, 256, Variant<FromAnyFloat<Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 4, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in blocks of 32
-CASTIRON_KERNEL(quantize_b992247d35e1f439, 256, Variant<From<any_float, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_779ae336f812d22f, 256, Variant<FromAnyFloat<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e5m2 in blocks of 32
-CASTIRON_KERNEL(quantize_ab524183ec45f4f8, 256, Variant<From<any_float, Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_063cb48f7b22087e, 256, Variant<FromAnyFloat<Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 8, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in blocks of 64
-CASTIRON_KERNEL(quantize_c434562420b0816d, 256, Variant<From<any_float, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 16, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_12345ced52169e99, 256, Variant<FromAnyFloat<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 16, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e5m2 in blocks of 64
-CASTIRON_KERNEL(quantize_2d3ea1a8635ff068, 256, Variant<From<any_float, Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 16, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_72d5437197e0feb0, 256, Variant<FromAnyFloat<Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 16, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in blocks of 128
-CASTIRON_KERNEL(quantize_92111152d468ed63, 256, Variant<From<any_float, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 32, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_9572fa3c03bba633, 256, Variant<FromAnyFloat<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 2, false, false, 32, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e5m2 in blocks of 128
-CASTIRON_KERNEL(quantize_9ec76bf7097a128c, 256, Variant<From<any_float, Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 32, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_20c3c2d85e3880bd, 256, Variant<FromAnyFloat<Quantizer11<f8e5m2, Round::NearestEven, Overflow::Saturate>>, Walk::Box, 4, 2, false, false, 32, Track<Level::Element, Move::Each, false, false>, Track<Level::Element, Move::Each, false, false>, Track<Level::Block, Move::One, true, false>>)
 #endif
 
 #ifdef CASTIRON_FROM_F32
 // MX f8e4m3 (floor rule)
-CASTIRON_KERNEL(quantize_d05059043cb6c9d4, 256, Variant<From<f32, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_52df03efae06cb80, 256, Variant<Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (floor rule)
+CASTIRON_KERNEL(quantize_2bd61862810a56e5, 256, Variant<Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (floor rule)
+CASTIRON_KERNEL(quantize_4373ec663bc72f68, 256, Variant<Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f8e4m3 (floor rule), swizzled
-CASTIRON_KERNEL(quantize_59774cbe1ef17c8f, 256, Variant<From<f32, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_4ea08147dce0080f, 256, Variant<Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_32018c410f85b4f1, 256, Variant<Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_3df279884ca1dac8, 256, Variant<Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f8e4m3 (rceil rule)
-CASTIRON_KERNEL(quantize_ac869ee60df37d52, 256, Variant<From<f32, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_36594688da1fde4d, 256, Variant<Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (rceil rule)
+CASTIRON_KERNEL(quantize_32fddde12a93827d, 256, Variant<Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (rceil rule)
+CASTIRON_KERNEL(quantize_2c8001562f81f51e, 256, Variant<Quantizer13<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f8e4m3 (rceil rule), swizzled
-CASTIRON_KERNEL(quantize_9ef37085d5d60a42, 256, Variant<From<f32, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_d8c75b0ac4928326, 256, Variant<Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (rceil rule), swizzled
+CASTIRON_KERNEL(quantize_b68963c70a81fce3, 256, Variant<Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (rceil rule), swizzled
+CASTIRON_KERNEL(quantize_a2a53b4f06529eca, 256, Variant<Quantizer13<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f4e2m1 (floor rule)
-CASTIRON_KERNEL(quantize_880dc342cfa0cdcd, 256, Variant<From<f32, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_3ea8f899bd649fa0, 256, Variant<Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f4e2m1 (floor rule)
+CASTIRON_KERNEL(quantize_951ec2afac170ee2, 256, Variant<Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f4e2m1 (floor rule)
+CASTIRON_KERNEL(quantize_963d18ac16e7c06f, 256, Variant<Quantizer12<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f4e2m1 (floor rule), swizzled
-CASTIRON_KERNEL(quantize_c76d2e21729f2848, 256, Variant<From<f32, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_2de732604c0a7dcc, 256, Variant<Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f4e2m1 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_db8dc3a1be0d8478, 256, Variant<Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f4e2m1 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_bab04615ed43bb47, 256, Variant<Quantizer12<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 8, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_75f17bcf0ec99476, 256, Variant<From<f32, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_301bb3f65d5217f1, 256, Variant<Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_32b7cff750f6cb34, 256, Variant<From<f32, Quantizer3>, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_0c2f4fb884fa1ff3, 256, Variant<Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_ad6d20669124002e, 256, Variant<Quantizer14<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_831ab0eb1c7d7941, 256, Variant<Quantizer3, Walk::Run, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_1d19fc2ef167f9e2, 256, Variant<Quantizer3, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_007c07af9aadb0f6, 256, Variant<Quantizer15, Walk::Matrix, 4, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4, swizzled
-CASTIRON_KERNEL(quantize_3a0da100a089dd44, 256, Variant<From<f32, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_3158320b5e49e615, 256, Variant<Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4, swizzled
+CASTIRON_KERNEL(quantize_9bbfe67240a1f7e0, 256, Variant<Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4, swizzled
+CASTIRON_KERNEL(quantize_0ec68b5d54f87053, 256, Variant<Quantizer14<f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_b6d8ebc1616d8eda, 256, Variant<From<f32, Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_4f4998ed4b28088a, 256, Variant<Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_8ce1d7ece919b314, 256, Variant<From<f32, Quantizer6>, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_0fa78901e0bfd533, 256, Variant<Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_a603d003d86c8f55, 256, Variant<From<f32, Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_be0718811ae123b6, 256, Variant<Quantizer16<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_2062e48e2bdf5398, 256, Variant<From<f32, Quantizer8<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Column, 4, 8, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_17237c9b4ea9ef84, 256, Variant<Quantizer6, Walk::Run, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_e77c9f551451a8f6, 256, Variant<Quantizer6, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_fe658ba6855c52ed, 256, Variant<Quantizer6, Walk::Matrix, 4, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_270c4dea6b1efdc4, 256, Variant<Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_21fd317075215698, 256, Variant<Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_77494e310b93aa28, 256, Variant<Quantizer17<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_4448db99edab0c70, 256, Variant<Quantizer8<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Column, 4, 8, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_190a85201a5663ec, 128, Variant<From<f32, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::ShortRow, 4, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_575b137fc89682c3, 128, Variant<Quantizer18<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::ShortRow, 4, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_30f8a0d68193896b, 512, Variant<From<f32, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::WholeRow, 4, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_077946e0ffd2e77e, 1024, Variant<Quantizer18<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 4, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_10defef7288fdcd2, 1024, Variant<From<f32, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::WholeRow, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_3dd32be33938ec43, 1024, Variant<Quantizer18<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_e6a87b30983df216, 512, Variant<From<f32, Quantizer10<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Row, 4, 4, true, true, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_f5ccc6cc91c0db11, 512, Variant<Quantizer10<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Row, 4, 4, true, true, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+// scaled f8e4m3 per row
+CASTIRON_KERNEL(quantize_195afc14940d0218, 1024, Variant<Quantizer19<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 4, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 in blocks of 128
-CASTIRON_KERNEL(quantize_4e632d7b34083f18, 256, Variant<From<f32, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 4, 4, true, false, 32, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_fb0a4d0eb25cbe29, 256, Variant<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 4, 4, true, false, 32, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// scaled f8e4m3 in blocks of 128
+CASTIRON_KERNEL(quantize_dc07de0b64bd39ba, 256, Variant<Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 4, true, false, 32, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// scaled f8e4m3 in blocks of 128
+CASTIRON_KERNEL(quantize_d9cbf60f4ec5f35a, 256, Variant<Quantizer20<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 4, 1, true, false, 32, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in tiles of 128×128
-CASTIRON_KERNEL(quantize_632d3949cb00f96f, 1024, Variant<From<f32, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_2b3bc1abcafbcbe8, 1024, Variant<Quantizer18<f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Box, 4, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
 #endif
 
 #ifdef CASTIRON_FROM_BF16
 // MX f8e4m3 (floor rule)
-CASTIRON_KERNEL(quantize_7bed1cfe6aecd07c, 256, Variant<From<bf16, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_fd2831abac042265, 256, Variant<Quantizer21<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (floor rule)
+CASTIRON_KERNEL(quantize_bc75be57241439fb, 256, Variant<Quantizer21<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (floor rule)
+CASTIRON_KERNEL(quantize_cd35e254efb5022c, 256, Variant<Quantizer22<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f8e4m3 (floor rule), swizzled
-CASTIRON_KERNEL(quantize_8fcf6091c8cb38e2, 256, Variant<From<bf16, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_6d819fe371656ba7, 256, Variant<Quantizer21<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_84995da7445cd333, 256, Variant<Quantizer21<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_5287a1a387d604f3, 256, Variant<Quantizer22<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f8e4m3 (rceil rule)
-CASTIRON_KERNEL(quantize_4481b272138633d4, 256, Variant<From<bf16, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_995bffdbddefa20a, 256, Variant<Quantizer23<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (rceil rule)
+CASTIRON_KERNEL(quantize_da42d5ab60f8e820, 256, Variant<Quantizer23<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (rceil rule)
+CASTIRON_KERNEL(quantize_35a3a8ca1dac0ce1, 256, Variant<Quantizer24<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f8e4m3 (rceil rule), swizzled
-CASTIRON_KERNEL(quantize_c17788de7b49242d, 256, Variant<From<bf16, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_a81679900927511a, 256, Variant<Quantizer23<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (rceil rule), swizzled
+CASTIRON_KERNEL(quantize_5cd3446b789fddc8, 256, Variant<Quantizer23<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (rceil rule), swizzled
+CASTIRON_KERNEL(quantize_a376736c101a5580, 256, Variant<Quantizer24<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f4e2m1 (floor rule)
-CASTIRON_KERNEL(quantize_b6d90f998bd1c15c, 256, Variant<From<bf16, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_a4d0ee2efb0f4d2d, 256, Variant<Quantizer21<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f4e2m1 (floor rule)
+CASTIRON_KERNEL(quantize_4ef07087e389db51, 256, Variant<Quantizer21<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f4e2m1 (floor rule)
+CASTIRON_KERNEL(quantize_dd1bc89d60c1fe73, 256, Variant<Quantizer22<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f4e2m1 (floor rule), swizzled
-CASTIRON_KERNEL(quantize_d8a838ab203cfacb, 256, Variant<From<bf16, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_c97c0bec2b08cc9c, 256, Variant<Quantizer21<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f4e2m1 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_0838da1dfbaeaa2d, 256, Variant<Quantizer21<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f4e2m1 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_51ebc5ca22c9990c, 256, Variant<Quantizer22<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_124dd3d66035d829, 256, Variant<From<bf16, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_7ec273355b27fade, 256, Variant<Quantizer25<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_2f265415be5bd1b6, 256, Variant<From<bf16, Quantizer3>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_7ad83505b709cc97, 256, Variant<Quantizer25<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_79d57947bdfa13e8, 256, Variant<Quantizer26<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_392dd96f517e4aae, 256, Variant<Quantizer27<bf16>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_af91ded49715ff38, 256, Variant<Quantizer27<bf16>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_e61a36b2fb83447d, 256, Variant<Quantizer28<bf16>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4, swizzled
-CASTIRON_KERNEL(quantize_60676d0fba8b3568, 256, Variant<From<bf16, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_4db5709794b7a882, 256, Variant<Quantizer25<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4, swizzled
+CASTIRON_KERNEL(quantize_cc6e7ab776df8ace, 256, Variant<Quantizer25<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4, swizzled
+CASTIRON_KERNEL(quantize_0c32af0f3ae01867, 256, Variant<Quantizer26<bf16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_76c061db0b31932d, 256, Variant<From<bf16, Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_18bc2eeee4fa1962, 256, Variant<Quantizer29<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_496129d6069810d1, 256, Variant<From<bf16, Quantizer6>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_63b364bf5b673077, 256, Variant<Quantizer29<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_ef1638cad488e4e6, 256, Variant<From<bf16, Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_76fd41e51f626112, 256, Variant<Quantizer30<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_d9fb82cef121d6e4, 256, Variant<From<bf16, Quantizer8<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Column, 8, 8, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_d66fac13b3467d0e, 256, Variant<Quantizer31<bf16>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_6f6b711ee0c0f1c8, 256, Variant<Quantizer31<bf16>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_f3bc1df03b9ba431, 256, Variant<Quantizer31<bf16>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_72fda6762eb2d7e8, 256, Variant<Quantizer32<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_d73eaa98db6ecac0, 256, Variant<Quantizer32<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_4e1c8cdc953a1b6a, 256, Variant<Quantizer33<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_4dab69c6c8da9434, 256, Variant<Quantizer34<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Column, 8, 8, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_707b334cc96acb11, 128, Variant<From<bf16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::ShortRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_54f7e8a90c32ba3b, 128, Variant<Quantizer35<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::ShortRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_26c83e8166c974ea, 512, Variant<From<bf16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::WholeRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_42b42dae001322af, 1024, Variant<Quantizer35<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_9875886b8d9c0507, 1024, Variant<From<bf16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::WholeRow, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_02005c4a4f8398ad, 1024, Variant<Quantizer35<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_a5141dfa9f52486c, 512, Variant<From<bf16, Quantizer10<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Row, 8, 4, true, true, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_4a8049a5a1ea8169, 512, Variant<Quantizer36<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Row, 8, 4, true, true, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+// scaled f8e4m3 per row
+CASTIRON_KERNEL(quantize_c171635a8c69b171, 1024, Variant<Quantizer37<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 in blocks of 128
-CASTIRON_KERNEL(quantize_3659c87c25377d18, 256, Variant<From<bf16, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_fa44aae5dd340a88, 256, Variant<Quantizer38<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// scaled f8e4m3 in blocks of 128
+CASTIRON_KERNEL(quantize_be5b3f68f7ec37ae, 256, Variant<Quantizer38<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// scaled f8e4m3 in blocks of 128
+CASTIRON_KERNEL(quantize_eed69d681f50b63d, 256, Variant<Quantizer39<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in tiles of 128×128
-CASTIRON_KERNEL(quantize_932438262699a48e, 1024, Variant<From<bf16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_3aafadabb4d92bcb, 1024, Variant<Quantizer35<bf16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Box, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
 #endif
 
 #ifdef CASTIRON_FROM_F16
 // MX f8e4m3 (floor rule)
-CASTIRON_KERNEL(quantize_c9fbd47e884dd657, 256, Variant<From<f16, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_9fc759eb730f3f1c, 256, Variant<Quantizer21<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (floor rule)
+CASTIRON_KERNEL(quantize_df046c91f2faac1c, 256, Variant<Quantizer21<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (floor rule)
+CASTIRON_KERNEL(quantize_94fdc569912aa6c3, 256, Variant<Quantizer22<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f8e4m3 (floor rule), swizzled
-CASTIRON_KERNEL(quantize_25b27c5ddfd94622, 256, Variant<From<f16, Quantizer0<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_ec97642fcda6d277, 256, Variant<Quantizer21<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_637f0a24f9b736a3, 256, Variant<Quantizer21<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_752e3ded3807f413, 256, Variant<Quantizer22<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f8e4m3 (rceil rule)
-CASTIRON_KERNEL(quantize_2e64cbaae7e78148, 256, Variant<From<f16, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_e9df9765ad0f7833, 256, Variant<Quantizer23<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (rceil rule)
+CASTIRON_KERNEL(quantize_984fd656b315afec, 256, Variant<Quantizer23<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f8e4m3 (rceil rule)
+CASTIRON_KERNEL(quantize_95ab534c780658df, 256, Variant<Quantizer24<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f8e4m3 (rceil rule), swizzled
-CASTIRON_KERNEL(quantize_5eac71e3e22fa802, 256, Variant<From<f16, Quantizer1<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_43164c567f1b261b, 256, Variant<Quantizer23<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (rceil rule), swizzled
+CASTIRON_KERNEL(quantize_09afb430c2921cf8, 256, Variant<Quantizer23<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f8e4m3 (rceil rule), swizzled
+CASTIRON_KERNEL(quantize_4b65e17e5bc30884, 256, Variant<Quantizer24<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // MX f4e2m1 (floor rule)
-CASTIRON_KERNEL(quantize_b94ff05981986e54, 256, Variant<From<f16, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_0b3e50577e1a8f41, 256, Variant<Quantizer21<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f4e2m1 (floor rule)
+CASTIRON_KERNEL(quantize_1ea922b660093719, 256, Variant<Quantizer21<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// MX f4e2m1 (floor rule)
+CASTIRON_KERNEL(quantize_b18aafce7e48dbda, 256, Variant<Quantizer22<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // MX f4e2m1 (floor rule), swizzled
-CASTIRON_KERNEL(quantize_2a50ce5c3fe64dc0, 256, Variant<From<f16, Quantizer0<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+CASTIRON_KERNEL(quantize_59f29c9261b0491a, 256, Variant<Quantizer21<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f4e2m1 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_27be5fc296e5153f, 256, Variant<Quantizer21<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
+// MX f4e2m1 (floor rule), swizzled
+CASTIRON_KERNEL(quantize_a910316ef380e5a0, 256, Variant<Quantizer22<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 4, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_2f1750bf5b0b3f4a, 256, Variant<From<f16, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_351337240b84566c, 256, Variant<Quantizer25<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4
-CASTIRON_KERNEL(quantize_c0397186aa7e426e, 256, Variant<From<f16, Quantizer3>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_4fcba462d187eb99, 256, Variant<Quantizer25<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_dc05de0b1409db75, 256, Variant<Quantizer26<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_b8aba2b44b357ae6, 256, Variant<Quantizer27<f16>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_f839e327dec408e9, 256, Variant<Quantizer27<f16>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4
+CASTIRON_KERNEL(quantize_d94a27da532f703d, 256, Variant<Quantizer28<f16>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // NVFP4, swizzled
-CASTIRON_KERNEL(quantize_f4d34aadcf02aeff, 256, Variant<From<f16, Quantizer2<f4e2m1, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_3945c83c37ac2e4e, 256, Variant<Quantizer25<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4, swizzled
+CASTIRON_KERNEL(quantize_d4a1313129abd3aa, 256, Variant<Quantizer25<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
+// NVFP4, swizzled
+CASTIRON_KERNEL(quantize_a08334b7406002bd, 256, Variant<Quantizer26<f16, f4e2m1, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 2, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, true>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_cc595bda1293b683, 256, Variant<From<f16, Quantizer5<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_8861030ade40494d, 256, Variant<Quantizer29<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_8d421bbc10579b36, 256, Variant<From<f16, Quantizer6>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_f3dbdada88188da6, 256, Variant<Quantizer29<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_c569b29f1b1c1ba1, 256, Variant<From<f16, Quantizer7<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_777d860fce32c419, 256, Variant<Quantizer30<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per tensor
-CASTIRON_KERNEL(quantize_0e360b548bc617f0, 256, Variant<From<f16, Quantizer8<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Column, 8, 8, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_bbad8df0c55c9fbf, 256, Variant<Quantizer31<f16>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_01c18e983ed371e0, 256, Variant<Quantizer31<f16>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_d732c31fa5278adc, 256, Variant<Quantizer31<f16>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_ff86b192ccf25d1f, 256, Variant<Quantizer32<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_65d1803c92938023, 256, Variant<Quantizer32<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_29e5f9dc250a1d87, 256, Variant<Quantizer33<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
+// scaled f8e4m3 per tensor
+CASTIRON_KERNEL(quantize_c05c588c13424ff6, 256, Variant<Quantizer34<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Column, 8, 8, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Uniform, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_d64e2809b8e97412, 128, Variant<From<f16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::ShortRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_a92710559293cc65, 128, Variant<Quantizer35<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::ShortRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_c30099f06e87ce39, 512, Variant<From<f16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::WholeRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_10b56a78a99bb9c5, 1024, Variant<Quantizer35<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 8, 2, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_3df33d3b92751580, 1024, Variant<From<f16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::WholeRow, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
+CASTIRON_KERNEL(quantize_65cccb1bcf3c3a66, 1024, Variant<Quantizer35<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 per row
-CASTIRON_KERNEL(quantize_394f29bfb0148cb7, 512, Variant<From<f16, Quantizer10<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Row, 8, 4, true, true, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_ea711b32ac15ca6e, 512, Variant<Quantizer36<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Row, 8, 4, true, true, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+// scaled f8e4m3 per row
+CASTIRON_KERNEL(quantize_2ab7cbc1ae0f068e, 1024, Variant<Quantizer37<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::WholeRow, 8, 1, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, false, false>>)
 // scaled f8e4m3 in blocks of 128
-CASTIRON_KERNEL(quantize_6c3a04c72ba90d34, 256, Variant<From<f16, Quantizer11<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Matrix, 8, 4, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_c8ae6c939cb4aa74, 256, Variant<Quantizer38<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Run, 8, 4, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// scaled f8e4m3 in blocks of 128
+CASTIRON_KERNEL(quantize_38293803f4180d22, 256, Variant<Quantizer38<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 4, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
+// scaled f8e4m3 in blocks of 128
+CASTIRON_KERNEL(quantize_a5e4bdb1b2238f7d, 256, Variant<Quantizer39<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Matrix, 8, 1, true, false, 16, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Block, Move::One, true, false>>)
 // scaled f8e4m3 in tiles of 128×128
-CASTIRON_KERNEL(quantize_e64dbede967be24d, 1024, Variant<From<f16, Quantizer12<f8e4m3, Round::NearestEven, Overflow::Default>>, Walk::Box, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
+CASTIRON_KERNEL(quantize_d8b79475938de219, 1024, Variant<Quantizer35<f16, f8e4m3, Round::NearestEven, Overflow::Default>, Walk::Box, 8, 4, true, false, 1, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Element, Move::Chunk, false, false>, Track<Level::Group, Move::One, true, false>>)
 #endif
 
 }  // namespace castiron::groups

@@ -2,6 +2,7 @@
 //
 // Each has an `identity` that stands in for elements that a group lacks, and says whether it `is_ordered`: whether its
 // result depends on the order in which values meet. Only a float sum does, and it must be the fixed tree.
+// Those that only compare may be given 16-bit floats, which they take two at a time with `of_pairs`.
 
 namespace castiron::groups {
 
@@ -36,6 +37,7 @@ struct Min {
     static CASTIRON_DEVICE T identity() { return greatest<T>(); }
     static CASTIRON_DEVICE T of(T x) { return x; }
     static CASTIRON_DEVICE T of(T a, T b) { return op_minimum(a, b); }
+    template <class Half> static CASTIRON_DEVICE u32 of_pairs(u32 a, u32 b) { return pair_minimum<Half>(a, b); }
 };
 
 template <class T>
@@ -45,6 +47,7 @@ struct Max : Min<T> {
     }
     static CASTIRON_DEVICE T of(T x) { return x; }
     static CASTIRON_DEVICE T of(T a, T b) { return op_maximum(a, b); }
+    template <class Half> static CASTIRON_DEVICE u32 of_pairs(u32 a, u32 b) { return pair_maximum<Half>(a, b); }
 };
 
 // Magnitudes are in the order of their bits, which puts NaN above infinity.
@@ -63,6 +66,8 @@ struct Amax {
     static CASTIRON_DEVICE T of(T a, T b) {
         if constexpr (is_native) return op_maximum(a, b); else return from_bits<T>(op_maximum(to_bits(a), to_bits(b)));
     }
+
+    template <class Half> static CASTIRON_DEVICE u32 of_pairs(u32 a, u32 b) { return pair_amax<Half>(a, b); }
 };
 
 // Of `Count` values that `value(i)` gives, neighbours first. `Count` is a power of two.
@@ -92,24 +97,30 @@ CASTIRON_DEVICE T butterfly(T value, u32 end) {
     return value;
 }
 
-// The tree over `Count` runs of `lanes` values, where lane l holds value l of each run. `lanes` is at least `Count`.
+// Lane l holds value l of each of `Count` runs. This gives it the tree of run l % `Count` over the `Count` lanes around it.
 //
 // A butterfly for each run would do. But after a step both lanes of a pair have the same sum, so here each takes
-// over half of the runs, until every lane has one. The last steps then join the runs.
+// over half of the runs, until every lane has one.
 template <class R, int Count, int Apart = 1, class T>
-CASTIRON_DEVICE T interleaved_tree(const T (&values)[Count], u32 lanes) {
+CASTIRON_DEVICE T deal_out(const T* values) {
     if constexpr (Count == 1) {
-        return butterfly<R, 1>(butterfly<R, Apart>(values[0], lanes), Apart);
+        return values[0];
     } else {
         const bool is_upper = threadIdx.x & Apart;
         T halved[Count / 2];
         CASTIRON_UNROLL
         for (int i = 0; i < Count / 2; ++i) {
-            const T kept = is_upper ? values[2 * i + 1] : values[2 * i], given = is_upper ? values[2 * i] : values[2 * i + 1];
-            halved[i] = R::of(kept, __shfl_xor_sync(all_lanes, given, Apart));
+            const T even = values[2 * i], odd = values[2 * i + 1];
+            halved[i] = R::of(is_upper ? odd : even, __shfl_xor_sync(all_lanes, is_upper ? even : odd, Apart));
         }
-        return interleaved_tree<R, Count / 2, 2 * Apart>(halved, lanes);
+        return deal_out<R, Count / 2, 2 * Apart>(halved);
     }
+}
+
+// The tree over all of those runs, one after another. Each is `lanes` long, which is at least `Count`.
+template <class R, int Count, class T>
+CASTIRON_DEVICE T interleaved_tree(const T (&values)[Count], u32 lanes) {
+    return butterfly<R, 1>(butterfly<R, Count>(deal_out<R, Count>(values), lanes), Count);
 }
 
 // The result of values that come one after another. If the reducer is ordered, their number must be a power of two of
@@ -120,14 +131,18 @@ struct Cascade {
 
     CASTIRON_DEVICE void add(typename R::Value value, u32 count) {
         total = Depth && !R::is_ordered ? R::of(total, value) : value;
-        if constexpr (R::is_ordered) {
-            CASTIRON_UNROLL
-            for (int bit = 0; bit < Depth; ++bit) {
-                if (!(count >> bit & 1)) {
-                    runs[bit] = total;
-                    break;
-                }
-                total = R::of(runs[bit], total);
+        carry<0>(count);
+    }
+
+    // From a loop, the compiler would make one store at a run-time index, and put the runs in local memory.
+    template <int Bit>
+    CASTIRON_DEVICE void carry(u32 count) {
+        if constexpr (R::is_ordered && Bit < Depth) {
+            if (count >> Bit & 1) {
+                total = R::of(runs[Bit], total);
+                carry<Bit + 1>(count);
+            } else {
+                runs[Bit] = total;
             }
         }
     }

@@ -5,15 +5,17 @@
 namespace castiron::groups {
 
 // `Walk` in src/backend/cuda/groups/variant.rs, which describes each.
-enum class Walk { ShortRow, WholeRow, Row, Matrix, Box, Dense, Column };
+enum class Walk { ShortRow, WholeRow, Row, Run, Matrix, Box, Dense, Column };
 enum class Level { Element, Block, Group, Uniform };
 enum class Move { One, Chunk, ChunkOrOne, Each };
 
-template <Level L, Move M, bool Blocked, bool Swizzled>
+// `By` is the track that holds its indices, if it has any: `Indexed` in src/plan/groups.rs.
+template <Level L, Move M, bool Blocked, bool Swizzled, int By = -1>
 struct Track {
     static constexpr Level level = L;
     static constexpr Move move = M;
-    static constexpr bool is_blocked = Blocked, is_swizzled = Swizzled;
+    static constexpr bool is_blocked = Blocked, is_swizzled = Swizzled, is_indexed = By >= 0;
+    static constexpr int by = By;
 };
 
 template <int K, class First, class... Rest>
@@ -32,6 +34,13 @@ struct Variant {
     static constexpr bool is_aligned = Aligned, has_rounds = Rounds;
     static constexpr bool is_whole_row = W == Walk::ShortRow || W == Walk::WholeRow;
     static constexpr int elements = N, unroll = Unroll, block_lanes = BlockLanes, tracks = sizeof...(Tracks);
+    // Whether a thread has its groups to itself.
+    static constexpr bool is_short_column = W == Walk::Column && Unroll < 8;
+    // Whether a thread's chunks lie in one row, a warp's width apart.
+    static constexpr bool is_evenly_spaced = W == Walk::WholeRow || W == Walk::Run || (W == Walk::Row && Rounds);
+    // A block's lanes would all work out the same values, for each of their chunks. So this many share the chunks out:
+    // at `Level::Block`, entry b of lane l is for chunk `b * sharers + l % sharers`.
+    static constexpr int sharers = BlockLanes < Unroll ? BlockLanes : Unroll;
     // Lanes side by side, each with groups of its own. Eight chunks make a cache line.
     static constexpr int abreast = W != Walk::Column ? 1 : Aligned ? 8 : warp_lanes;
     static constexpr int swizzles = (0 + ... + int(Tracks::is_swizzled));
@@ -42,6 +51,22 @@ struct Variant {
         for (int k = 0; k < track; ++k) count += all[k];
         return count;
     }
+
+    // Where a track's limit and stride are among the scalars, after the functor's.
+    static CASTIRON_FN constexpr int indexed_word(int track) {
+        constexpr bool all[] = {Tracks::is_indexed...};
+        int word = F::scalars ? F::scalars : 1;
+        for (int k = 0; k < track; ++k) word += 2 * all[k];
+        return word;
+    }
+
+    // Whether some 4-bit output is not stored in chunks, for which the loop may run twice. See `Groups::nibbles`.
+    static CASTIRON_FN constexpr bool has_lone_nibbles() {
+        constexpr Move moves[] = {Tracks::move...};
+        bool has = false;
+        for (int k = F::inputs; k < F::operands; ++k) has |= F::bits(k) == 4 && moves[k] != Move::Chunk;
+        return has;
+    }
 };
 
 // A kernel's one argument. src/backend/cuda/groups/geometry.rs writes the same fields in the same order.
@@ -50,7 +75,7 @@ struct Parameters {
     params::Groups shape;
     params::Map maps[V::tracks];
     params::Swizzle swizzles[V::swizzles ? V::swizzles : 1];
-    u64 scalars[V::Functor::scalars ? V::Functor::scalars : 1];
+    u64 scalars[V::indexed_word(V::tracks)];
 };
 
 // An element's place in its matrix.
@@ -80,12 +105,12 @@ struct Team {
     CASTIRON_DEVICE explicit Team(const Parameters<V>& p) : p(p) {
         const params::Groups& shape = p.shape;
         u32 index = threadIdx.x;
-        if constexpr (V::walk == Walk::Matrix) {
+        if constexpr (V::walk == Walk::Run || V::walk == Walk::Matrix) {
             member = index % warp_lanes, index /= warp_lanes;
         } else {
             member = take(index, shape.team);
         }
-        lanes = V::walk == Walk::WholeRow || V::walk == Walk::Matrix ? warp_lanes : shape.lanes;
+        lanes = V::is_evenly_spaced || V::walk == Walk::Matrix ? warp_lanes : shape.lanes;
         index += blockIdx.x * shape.teams;
         const bool is_active = index < shape.units;
         CASTIRON_UNROLL
@@ -93,6 +118,9 @@ struct Team {
 
         if constexpr (V::is_whole_row) {
             left = segment = 0, top = index, width = is_active ? shape.width : 0, height = 1;
+        } else if constexpr (V::walk == Walk::Run) {
+            left = take(index, shape.counts[0]) * (warp_lanes * U * N), top = index, segment = 0;
+            width = is_active ? shape.columns - left : 0, height = 1;
         } else if constexpr (V::walk == Walk::Matrix) {
             // An idle team's segment lies past the last row.
             left = top = 0, segment = index, width = shape.width, height = shape.height, across = shape.across;
@@ -126,7 +154,7 @@ struct Team {
     // Element `i` of a chunk.
     CASTIRON_DEVICE Spot locate(u32 chunk, int i) const {
         const int checked = V::is_aligned ? 0 : i;
-        if constexpr (V::is_whole_row || V::walk == Walk::Row) {
+        if constexpr (V::is_whole_row || V::walk == Walk::Row || V::walk == Walk::Run) {
             return {left + chunk * N + i, top, chunk * N + checked < width};
         } else if constexpr (V::walk == Walk::Matrix || V::walk == Walk::Box) {
             const u32 column = take(chunk, across) * N;
@@ -141,12 +169,22 @@ struct Team {
         }
     }
 
-    // Where a track at this level has its value `i` for the thread's chunk `u`.
+    // Calls `body(is_full)`, where that is true only if all of the thread's chunks are inside. With chunks of one element,
+    // there are more of them than predicate registers, and a test for each would cost more than the work.
+    template <class Body>
+    CASTIRON_DEVICE void by_fullness(const Body& body) const {
+        if constexpr (V::is_aligned && N == 1) {
+            if (locate(number(U - 1), 0).is_inside) return body(true);
+        }
+        body(false);
+    }
+
+    // Where a track at this level has its value `i` for the thread's entry `u`.
     template <Level L>
     CASTIRON_DEVICE Spot spot(u32 u, int i = 0) const {
         if constexpr (L == Level::Element) return locate(number(u), i);
-        if constexpr (L == Level::Block) return locate(number(u) & ~(V::block_lanes - 1), 0);
-        if constexpr (L == Level::Group) return V::walk == Walk::Column ? locate(0, i) : Spot{left, top, width > 0};
+        if constexpr (L == Level::Block) return locate(number(u * V::sharers + threadIdx.x % V::sharers) & ~(V::block_lanes - 1), 0);
+        if constexpr (L == Level::Group) return V::walk == Walk::Column ? locate(first, i) : Spot{left, top, width > 0};
         return {0, 0, true};
     }
 

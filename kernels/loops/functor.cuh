@@ -66,11 +66,12 @@ CASTIRON_DEVICE Vec<u64, N> spell_out(Positions positions) {
     return result;
 }
 
-template <class T, int N, class Function, class... Arguments>
-CASTIRON_DEVICE Vec<T, N> each(Function function, Arguments... arguments) {
+// Not a loop: before it had unrolled one, the compiler would select between addresses, and so need local memory.
+template <class T, int N, int Count = N, class Function, class... Arguments>
+CASTIRON_DEVICE Vec<T, N> each(const Function& function, const Arguments&... arguments) {
     Vec<T, N> result;
-    CASTIRON_UNROLL
-    for (int i = 0; i < N; ++i) result.set(i, function(arguments.get(i)...));
+    if constexpr (Count > 1) result = each<T, N, Count - 1>(function, arguments...);
+    result.set(Count - 1, function(arguments.get(Count - 1)...));
     return result;
 }
 

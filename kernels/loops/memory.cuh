@@ -35,6 +35,9 @@ CASTIRON_DEVICE bool afresh(bool condition) {
     return copy;
 }
 
+// Keeps the branch around it, which the compiler would trade for a selection of each value.
+CASTIRON_DEVICE void keep_branch() { asm volatile(""); }
+
 #define CASTIRON_IF(active, access) "{ .reg .pred p; setp.ne.u32 p, " active ", 0; @p " access "; }"
 
 // Leaves `words` arbitrary unless `active`.
@@ -83,6 +86,60 @@ CASTIRON_DEVICE void store(u64 address, const u32* words, u32 active = true) {
 }
 
 #undef CASTIRON_IF
+
+// Shared memory goes by 32-bit addresses. With pointers, ptxas works out its start again beside each access.
+template <int Bits>
+CASTIRON_DEVICE void load_shared(u32* words, u32 address) {
+    if constexpr (Bits == 128) {
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "r"(address));
+    } else if constexpr (Bits == 64) {
+        asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
+    } else if constexpr (Bits == 32) {
+        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+    } else if constexpr (Bits == 16) {
+        asm volatile("ld.shared.u16 %0, [%1];" : "=r"(words[0]) : "r"(address));
+    } else {
+        asm volatile("ld.shared.u8 %0, [%1];" : "=r"(words[0]) : "r"(address));
+    }
+}
+
+template <int Bits>
+CASTIRON_DEVICE void store_shared(u32 address, const u32* words) {
+    if constexpr (Bits == 128) {
+        asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    } else if constexpr (Bits == 64) {
+        asm volatile("st.shared.v2.u32 [%0], {%1, %2};" : : "r"(address), "r"(words[0]), "r"(words[1]));
+    } else if constexpr (Bits == 32) {
+        asm volatile("st.shared.u32 [%0], %1;" : : "r"(address), "r"(words[0]));
+    } else if constexpr (Bits == 16) {
+        asm volatile("st.shared.u16 [%0], %1;" : : "r"(address), "r"(words[0]));
+    } else {
+        static_assert(Bits == 8);
+        asm volatile("st.shared.u8 [%0], %1;" : : "r"(address), "r"(words[0]));
+    }
+}
+
+// Starts to copy 16 aligned bytes. From sm_80 on they need no registers on their way.
+CASTIRON_DEVICE void copy_to_shared(u32 to, u64 from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to), "l"(from));
+#else
+    u32 words[4];
+    load<128>(words, from, true);
+    store_shared<128>(to, words);
+#endif
+}
+
+// This thread's own.
+CASTIRON_DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
+}
 
 // One element, into one or two words. The switch folds away where `bits` is a constant.
 CASTIRON_DEVICE void load_element(int bits, u32* words, Address element, bool active) {
@@ -139,7 +196,7 @@ struct Chunk {
 
     CASTIRON_DEVICE void load(Address element, bool active) { loops::load<bits>(words, element.byte(Bits), active); }
     CASTIRON_DEVICE void store(Address element, bool active = true) const {
-        loops::store<bits>(element.byte(Bits), words, active);
+        bits == 4 ? store_element(4, element, words, active) : loops::store<bits>(element.byte(Bits), words, active);
     }
 
     // Reads only elements first..end, at any alignment. It is slow, and meant for the two ends of a buffer.
@@ -172,6 +229,30 @@ struct Chunk {
             if (Bits == 4 && size == 4) store_element(4, element + at / 4, piece);
             at += size;
         }
+    }
+
+    // Writes only the first or the last `count` elements, which are fewer than all: a half, then a quarter, and so on.
+    CASTIRON_DEVICE void store_end(Address element, u32 count, bool is_last) const {
+        if constexpr (N > 1) {
+            const auto half = [&](bool is_upper) {
+                Chunk<Bits, N / 2> part = {{words[0] >> (is_upper ? bits / 2 % 32 : 0)}};
+                CASTIRON_UNROLL
+                for (int i = 0; i < word_count / 2; ++i) {
+                    part.words[i] = choose(is_upper, words[word_count / 2 + i], words[i]);
+                }
+                return part;
+            };
+            const bool has_half = count & N / 2, goes_up = is_last != has_half;
+            half(is_last).store(element + (is_last ? N / 2 : 0), has_half);
+            half(goes_up).store_end(element + (goes_up ? N / 2 : 0), count, is_last);
+        }
+    }
+
+    // Writes those of elements first..end that it has. `end` is positive.
+    CASTIRON_DEVICE void store_within(Address element, int first, int end) const {
+        if ((first <= 0) & (end >= N)) return store(element);
+        if ((first > 0) & (end < N)) return store_part(element, first, end);
+        store_end(element, first > 0 ? max(N - first, 0) : end, first > 0);
     }
 
     // The N elements that start `skipped` elements into this chunk and run on into `next`.

@@ -30,7 +30,7 @@ struct Straddle {
         for (int i = 0; i < 2; ++i) {
             const bool is_wanted =
                 active & (i == 0 || is_last & (skipped != 0)) & span.moved(i * N - skipped).meets_row(N);
-            const bool is_inside = aligned.base - track.first_chunk + i * N < track.chunked_len;
+            const bool is_inside = aligned.base - track.readable_start + i * N < track.readable_len;
             chunks[i].load(aligned + i * N, is_wanted & is_inside);
             is_late[i] = is_wanted & !is_inside;
         }

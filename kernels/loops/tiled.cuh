@@ -1,8 +1,6 @@
-// Operands with different fastest axes. A block computes along the columns (axis 0) of one tile, and the operands that
-// are faster along its lines (axis 1) pass through shared memory. The shape of a tile can be a parameter, so that a
-// short axis leaves no threads idle.
-//
-// The wide form moves aligned 16-byte chunks on both sides. The others move single elements, at any strides.
+// Two axes that are whole, aligned chunks. A block computes along the columns (axis 0) of one tile, and the operands that
+// are faster along its lines (axis 1) pass through shared memory. The shape of a tile is a parameter, so that a short
+// axis leaves no threads idle.
 
 namespace castiron::loops {
 
@@ -16,15 +14,13 @@ struct Spot {
     CASTIRON_DEVICE bool is_before(Spot end) const { return (column < end.column) & (line < end.line); }
 };
 
-// A tile whose shape is in the parameters. A thread's positions in it are numbered by `round`.
+// A thread's positions in a tile are numbered by `round`.
 template <class V>
-struct FittedTile {
-    static constexpr bool has_slot_for_every_round = false;
+struct Tile {
     const params::Tiled& shape;
 
     CASTIRON_DEVICE u32 width() const { return shape.width; }
     CASTIRON_DEVICE u32 height() const { return shape.height.value; }
-    CASTIRON_DEVICE u32 pitch() const { return shape.pitch; }
 
     // Neighbouring threads go down a column, `run` elements apart.
     CASTIRON_DEVICE Spot down(int round, int run) const {
@@ -35,46 +31,25 @@ struct FittedTile {
 
     // Neighbouring threads go along a line, a chunk apart.
     CASTIRON_DEVICE Spot along(int round) const {
-        constexpr u32 group = V::elements > 1 ? lanes_per_line : 1;
-        u32 index = (round * V::threads + threadIdx.x) / group;
-        const u32 rest = take(index, shape.walk);
-        return group > 1 ? Spot{(index * group + threadIdx.x % group) * V::elements, rest} : Spot{rest, index};
-    }
-};
-
-// For single elements, where dividing would be most of the work: both sides are powers of two that divide the block.
-template <class V>
-struct SquareTile {
-    // So nothing need be branched around, and the rounds can share their address arithmetic.
-    static constexpr bool has_slot_for_every_round = true;
-    static constexpr u32 area = V::threads * V::unroll, side = area >= 4096 ? 64 : 32;
-    const params::Tiled& shape;
-
-    CASTIRON_DEVICE u32 width() const { return side; }
-    CASTIRON_DEVICE u32 height() const { return area / side; }
-    CASTIRON_DEVICE u32 pitch() const { return height() + 1; }
-    CASTIRON_DEVICE Spot down(int round, int) const {
-        return {threadIdx.x / height() + round * (V::threads / height()), threadIdx.x % height()};
-    }
-    CASTIRON_DEVICE Spot along(int round) const {
-        return {threadIdx.x % side, threadIdx.x / side + round * (V::threads / side)};
+        u32 group = (round * V::threads + threadIdx.x) / lanes_per_line;
+        const u32 line = take(group, shape.walk);
+        return {(group * lanes_per_line + threadIdx.x % lanes_per_line) * V::elements, line};
     }
 };
 
 // One staged operand's part of a tile, column after column.
-template <class V, class Tile, int K>
+template <class V, int K>
 struct Stage {
     static constexpr int bits = V::Functor::bits(K), n = V::elements;
-    static constexpr bool is_wide = n > 1;
-    using Slot = Lane<(is_wide || bits > 32 ? bits : 32)>;
+    using Slot = Lane<bits>;
     // What a lane moves between global and shared memory at once, and how many times it does so.
-    static constexpr int run = is_wide ? 16 / sizeof(Slot) : 1, runs = (V::unroll * n + run - 1) / run;
+    static constexpr int run = 16 / sizeof(Slot), runs = (V::unroll * n + run - 1) / run;
 
     const Parameters<params::Tiled, V>& p;
-    Tile tile;
+    Tile<V> tile;
     Slot* slots;
 
-    // If wide, 16 bytes of padding follow whenever a lane's columns end at a multiple of 128 bytes. Eight lanes on one
+    // 16 bytes of padding follow whenever a lane's columns end at a multiple of 128 bytes. Eight lanes on one
     // line then use different banks, the next lines use the banks between them, and no eight runs straddle a gap.
     CASTIRON_DEVICE u32 padding_before(u32 column) const {
         const int log2_period = max(__ffs(n) - 1, __ffs(128 / sizeof(Slot)) - __ffs(tile.height()));
@@ -82,8 +57,7 @@ struct Stage {
     }
 
     CASTIRON_DEVICE Slot* slot(Spot spot) const {
-        return slots + spot.line +
-               (is_wide ? spot.column * tile.height() + padding_before(spot.column) : spot.column * tile.pitch());
+        return slots + spot.line + spot.column * tile.height() + padding_before(spot.column);
     }
 
     CASTIRON_DEVICE u32 bytes() const {
@@ -94,48 +68,34 @@ struct Stage {
     // memory, a run may span columns.
     template <class Body>
     CASTIRON_DEVICE void for_each_run(Address corner, Spot end, const Body& body) const {
-        const u32 across = p.axes[0].strides[K], down = is_wide ? 1 : p.axes[1].strides[K];
+        const u32 across = p.axes[0].strides[K];
         CASTIRON_UNROLL
         for (int r = 0; r < runs; ++r) {
             const Spot spot = tile.down(r, run);
-            body(r, Address{corner.base, i32(spot.column * across + spot.line * down)}, slot(spot),
-                 spot.is_before(end));
+            body(r, Address{corner.base, i32(spot.column * across + spot.line)}, slot(spot), spot.is_before(end));
         }
     }
 
     CASTIRON_DEVICE void fill(Address corner, Spot end) const {
         u32 words[runs][4] = {};
         for_each_run(corner, end, [&](int r, Address element, Slot*, bool active) {
-            if constexpr (is_wide) {
-                Chunk<bits, run> chunk;
-                chunk.load(element, active);
-                chunk.unpack(words[r]);
-            } else {
-                load_element(bits, words[r], element, active);
-            }
+            Chunk<bits, run> chunk;
+            chunk.load(element, active);
+            chunk.unpack(words[r]);
         });
         // Without this, ptxas saves registers by storing the first run before it has asked for the last.
         __syncwarp();
         for_each_run(corner, end, [&](int r, Address, Slot* to, bool active) {
-            if constexpr (is_wide) {
-                if (active) *reinterpret_cast<uint4*>(to) = {words[r][0], words[r][1], words[r][2], words[r][3]};
-            } else {
-                if (active || Tile::has_slot_for_every_round) *to = Vec<Slot, 1>::from_words(words[r]).get(0);
-            }
+            if (active) *reinterpret_cast<uint4*>(to) = {words[r][0], words[r][1], words[r][2], words[r][3]};
         });
     }
 
     CASTIRON_DEVICE void drain(Address corner, Spot end) const {
         for_each_run(corner, end, [&](int, Address element, Slot* from, bool active) {
-            if (!active && !Tile::has_slot_for_every_round) return;
-            if constexpr (is_wide) {
-                const uint4 all = *reinterpret_cast<const uint4*>(from);
-                const u32 words[] = {all.x, all.y, all.z, all.w};
-                Chunk<bits, run>::pack(words).store(element);
-            } else {
-                const u32 words[] = {u32(*from), u32(u64(*from) >> 32)};
-                store_element(bits, element, words, active);
-            }
+            if (!active) return;
+            const uint4 all = *reinterpret_cast<const uint4*>(from);
+            const u32 words[] = {all.x, all.y, all.z, all.w};
+            Chunk<bits, run>::pack(words).store(element);
         });
     }
 
@@ -157,13 +117,13 @@ struct Stage {
 };
 
 // Calls `body(k, stage)` for each staged operand in Begin..End. Stages follow one another in shared memory.
-template <int Begin, int End, class V, class Tile, class Body>
-CASTIRON_DEVICE void for_each_stage(const Parameters<params::Tiled, V>& p, Tile tile, const Body& body) {
+template <int Begin, int End, class V, class Body>
+CASTIRON_DEVICE void for_each_stage(const Parameters<params::Tiled, V>& p, Tile<V> tile, const Body& body) {
     extern __shared__ uint4 shared_tiles[];
     u8* free = reinterpret_cast<u8*>(shared_tiles);
     for_each<0, End>([&](auto k) {
         if constexpr (V::access(k) == Staged) {
-            const Stage<V, Tile, k> stage{p, tile, reinterpret_cast<typename Stage<V, Tile, k>::Slot*>(free)};
+            const Stage<V, k> stage{p, tile, reinterpret_cast<typename Stage<V, k>::Slot*>(free)};
             if constexpr (k >= Begin) body(k, stage);
             free += stage.bytes();
         }
@@ -175,8 +135,9 @@ CASTIRON_FN constexpr bool any_staged(int begin, int end) {
     return begin < end && (V::access(begin) == Staged || any_staged<V>(begin + 1, end));
 }
 
-template <class V, class Tile>
-CASTIRON_DEVICE void run_tile(const Parameters<params::Tiled, V>& p, Tile tile) {
+template <class V>
+CASTIRON_DEVICE void tiled(const Parameters<params::Tiled, V>& p) {
+    const Tile<V> tile{p.shape};
     V::Functor::set_up();
     u32 index[] = {blockIdx.x};
     const u32 left = take(index[0], p.axes[0].count) * tile.width(),
@@ -205,26 +166,16 @@ CASTIRON_DEVICE void run_tile(const Parameters<params::Tiled, V>& p, Tile tile) 
     for (int u = 0; u < V::unroll; ++u) {
         const Spot spot = tile.along(u);
         const Place<V> place = place_of(spot);
-        if (!spot.is_before(end) && !Tile::has_slot_for_every_round) continue;
+        if (!spot.is_before(end)) continue;
         for_each_stage<0, V::inputs>(p, tile, [&](auto k, auto stage) { stage.read(lanes[u].words[k], spot); });
         compute<V>(p, lanes[u], place);
-        write_outputs<V>(lanes[u], place, spot.is_before(end));
+        write_outputs<V>(lanes[u], place);
         for_each_stage<V::inputs, V::operands>(p, tile,
                                                [&](auto k, auto stage) { stage.write(lanes[u].words[k], spot); });
     }
 
     if constexpr (any_staged<V>(V::inputs, V::operands)) __syncthreads();
     for_each_stage<V::inputs, V::operands>(p, tile, [&](auto k, auto stage) { stage.drain(corner->at[k], end); });
-}
-
-template <class V>
-CASTIRON_DEVICE void tiled(const Parameters<params::Tiled, V>& p) {
-    run_tile(p, FittedTile<V>{p.shape});
-}
-
-template <class V>
-CASTIRON_DEVICE void square_tiled(const Parameters<params::Tiled, V>& p) {
-    run_tile(p, SquareTile<V>{p.shape});
 }
 
 }  // namespace castiron::loops

@@ -6,7 +6,7 @@ namespace castiron::loops {
 
 enum : u32 { warp_lanes = 32, all_lanes = ~0u };
 
-// How a track moves along axis 0. A staged operand is faster along axis 1, and passes through shared memory.
+// How a track moves along axis 0. A staged operand passes through shared memory.
 enum Access { Contiguous, Broadcast, Strided, Staged };
 
 // Each of `Threads` threads does `Unroll` chunks of `N` elements. The parameters have room for `Axes` axes.
@@ -170,16 +170,11 @@ CASTIRON_DEVICE void compute(const P& p, LanesOf<V>& lanes, const Place<V>& plac
     V::Functor::template apply<V::elements>(lanes, p.scalars);
 }
 
-// Every output that is not staged. It is strided only where a chunk is one element.
+// Every output that is not staged.
 template <class V>
-CASTIRON_DEVICE void write_outputs(const LanesOf<V>& lanes, const Place<V>& place, bool active = true) {
+CASTIRON_DEVICE void write_outputs(const LanesOf<V>& lanes, const Place<V>& place) {
     for_each<V::inputs, V::operands>([&](auto k) {
-        constexpr int bits = V::Functor::bits(k);
-        if constexpr (V::access(k) == Contiguous) {
-            ChunkOf<V, k>::pack(lanes.words[k]).store(place.at[k], active);
-        } else if constexpr (V::access(k) == Strided) {
-            store_element(bits, place.at[k], lanes.words[k], active);
-        }
+        if constexpr (V::access(k) == Contiguous) ChunkOf<V, k>::pack(lanes.words[k]).store(place.at[k]);
     });
 }
 

@@ -35,6 +35,8 @@ typedef ulong Stack_64[16];
 #define atomicAnd atomic_and
 #define atomicOr atomic_or
 #define atomicMax atomic_max
+typedef struct { int exchanged; } Exchange;
+#define atomicCompareExchangeWeak(cell, seen, wanted) ((Exchange){atomic_cmpxchg(cell, seen, wanted) == (seen)})
 
 #define float_32 as_float
 #define bits_32 as_uint

@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::plan::Plan;
+use crate::plan::{Plan, Track};
 use crate::program::Kernel;
 use std::{any::Any, fmt, ops::Range};
 
@@ -23,6 +23,11 @@ pub(crate) trait Backend: Any + fmt::Display + Send + Sync {
     /// The caller has checked that the size in bytes fits an `isize`.
     fn allocate(&self, dtype: DType, len: usize) -> Result<Box<dyn Buffer>>;
 
+    /// Room for scratch of any type. Unlike what `allocate` gives during a graph capture, it is not the graph's.
+    fn allocate_workspace(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        self.allocate(DType::U64, bytes.div_ceil(8))
+    }
+
     /// Compiles all that a launch of this kernel could need, for any plan with the same kind of loop, rank,
     /// `Track::bits` and `Track::access`, whatever its lengths, strides and alignment. For a grouped plan that is any
     /// plan with the same `Track::bits`, levels, block and kind of group, in any layout.
@@ -39,6 +44,15 @@ pub(crate) trait Backend: Any + fmt::Display + Send + Sync {
     /// # Safety
     /// The job must keep the promises listed on [`Job`].
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()>;
+
+    /// Queues jobs in any order, or side by side.
+    ///
+    /// # Safety
+    /// As for `launch`, and no job may write a byte that another uses.
+    unsafe fn launch_all(&self, jobs: &[Job<'_>]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        jobs.iter().try_for_each(|job| unsafe { self.launch(job) })
+    }
 
     /// Fills all of `to`. `fill` is given consecutive pieces of staging memory, each with its offset in bytes.
     /// Pieces are initialised, of bounded size, and have an address and an offset that are multiples of 8.
@@ -130,7 +144,9 @@ unsafe impl Sync for Place<'_> {}
 /// - The plan has at least one element, and its operands match the kernel's inputs and outputs.
 /// - The memory is the back end's, and holds every address on its track.
 /// - Nothing else writes an input, or uses an output, during the call.
-/// - No output overlaps itself or another operand, except that input 0 may have the same memory and track as a sole output.
+/// - No output overlaps another operand, or itself but by repeated indices. An input may, though, have the same memory
+///   and track as an output, and its old elements are then read. With groups, that track is a plain one of elements,
+///   and if the kernel reduces, the output is the only one or is computed from that input.
 /// - An output narrower than `Backend::store_bits` ascends in loop order, so elements that share a store are consecutive.
 ///   A grouped plan does not promise this, but never has a 4-bit output that is also an input.
 ///
@@ -143,4 +159,13 @@ pub(crate) struct Job<'a> {
     pub plan: &'a Plan,
     /// One for each of `Plan::operands`.
     pub memory: &'a [Memory<'a>],
+}
+
+impl Job<'_> {
+    /// Whether an input starts where an output does, and so may be updated in place.
+    pub fn is_in_place(&self) -> bool {
+        let start = |(memory, track): (&Memory<'_>, &Track)| (memory.place.address(), track.offset);
+        let (starts, inputs) = (self.memory.iter().zip(&self.plan.tracks).map(start), self.plan.inputs().len());
+        starts.clone().skip(inputs).any(|output| starts.clone().take(inputs).any(|input| input == output))
+    }
 }

@@ -1,11 +1,12 @@
 //! castiron on your own cudarc streams and buffers. Start with [`StreamExt`].
 
 mod buffers;
+mod lend;
 mod source;
 mod stream;
 mod tensor;
 
-pub use crate::backend::cuda::nvrtc::compiler;
+pub use crate::backend::cuda::nvrtc::{add_compiler_folder, compiler};
 pub use crate::backend::cuda::{CASTER_HEADER, Route, Version, device_count, driver_version, route};
 pub use crate::interop::Rejected;
 pub use buffers::{DeviceData, DeviceDataMut};

@@ -25,8 +25,8 @@ impl Program {
 
     fn elementwise_kernel(&self) -> Result<&Kernel> {
         let reason =
-            "it has reductions or repeats, whose kernels depend on shapes; only elementwise programs have one source";
-        match self.lowered.kernel.is_shaped() {
+            "it has reductions, repeats, indexed rows or old values; only plain elementwise programs have one source";
+        match self.lowered.kernel.is_shaped() || self.has_olds() {
             true => Err(Error::Program { node: "the program".into(), reason: reason.into() }),
             false => Ok(&self.lowered.kernel),
         }

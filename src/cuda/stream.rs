@@ -226,6 +226,6 @@ impl Flat {
         }
         let job = Job { kernel: &self.kernel, scalars: &self.scalars, plan: &self.plan(len), memory: &memory };
         // SAFETY: borrowing checked the context, and the caller vouches for the rest.
-        unsafe { cuda::launch(turn, &job) }
+        unsafe { cuda::launch(turn, &job, false) }
     }
 }

@@ -1,6 +1,6 @@
 //! Tensors from and to CUDA memory that others own.
 
-use crate::backend::cuda::{Address, Cuda, DeviceBuffer, PinnedBuffer, bind_if_none};
+use crate::backend::cuda::{Address, Cuda, DeviceBuffer, PinnedBuffer, bind_if_none, borrow_stream};
 use crate::backend::{Memory, Place};
 use crate::dtype::Element;
 use crate::error::{Error, Result};
@@ -8,14 +8,37 @@ use crate::interop::Rejected;
 use crate::layout::{Layout, Order};
 use crate::program::Kernel;
 use crate::tensor::kind::Kind;
-use crate::tensor::{Device, Pass, Raw, Storage, Tensor, TensorView, TensorViewMut};
-use cudarc::driver::{CudaSlice, CudaStream, sys::CUdeviceptr};
+use crate::tensor::{Device, Elementwise, Raw, Storage, Tensor, TensorView, TensorViewMut};
+use cudarc::driver::{CudaSlice, CudaStream, sys::CUdeviceptr, sys::CUstream};
 use std::{any::Any, sync::Arc};
 
 impl Device {
+    /// Another library's stream on this GPU, in the context that made it.
+    ///
+    /// A default stream, such as null, is the current context's if that is on this GPU. Otherwise it is the primary
+    /// context's, which then stays retained.
+    ///
+    /// # Safety
+    /// The stream and its context must outlive the device, and every tensor and launch on it.
+    pub unsafe fn from_raw_stream(gpu: usize, stream: CUstream) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        Ok(Self::new(Cuda::on(&unsafe { borrow_stream(gpu, stream) }?)))
+    }
+
     /// The stream on which a CUDA device queues its work.
     pub fn cuda_stream(&self) -> Option<&Arc<CudaStream>> {
         self.backend_as::<Cuda>().map(|cuda| &*cuda.stream)
+    }
+
+    /// The same device and stream, on which castiron's kernels use programmatic dependent launch: each may start while
+    /// the kernel before it is finishing, waits for that before it touches memory, and lets the next one start early too.
+    ///
+    /// Results are the same. Such kernels are compiled apart, so prepare and bind on the device that this returns. It
+    /// changes nothing below sm_90, with a driver older than 12.3, on other back ends, or for kernels built by `nvcc`.
+    #[must_use]
+    pub fn with_dependent_launch(&self) -> Self {
+        self.cuda_stream()
+            .map_or_else(|| self.clone(), |stream| Self::new(Cuda { is_dependent: true, ..Cuda::on(stream) }))
     }
 }
 
@@ -80,8 +103,7 @@ fn over_pointer<'a, T: Element>(stream: &'a Arc<CudaStream>, pointer: CUdevicept
 }
 
 impl<'a, T: Element> TensorView<'a, T> {
-    /// Views row-major device memory from any library. A raw stream becomes a cudarc one through
-    /// `CudaContext::wrap_borrowed_stream`.
+    /// Views row-major device memory from any library. For a raw stream, see [`Device::from_raw_stream`].
     ///
     /// # Safety
     /// The pointer must be to that many elements in the stream's context, ready on that stream. They must stay
@@ -126,7 +148,7 @@ impl<T: Kind> TensorView<'_, T> {
             .cuda_stream()
             .ok_or_else(|| Error::Unsupported { device: gpu.to_string(), what: "pinned memory".into() })?;
         let (dtype, kernel) = (self.dtype(), Kernel::copy(self.dtype()));
-        let pass = Pass::copy(&kernel, self.raw.clone());
+        let pass = Elementwise::copy(&kernel, self.raw.clone());
         let buffer = PinnedBuffer::allocate(stream, dtype.bytes_for(self.len()).unwrap_or(usize::MAX))?;
         let layout = pass.result_layout(Order::Keep)?;
         let raw = Raw::new(Storage::Owned(Arc::new(buffer)), Device::cpu(), dtype, dtype.packed_bits(), layout);

@@ -1,34 +1,35 @@
 //! Evaluating expressions.
 
 use super::Expr;
+use super::recent::write;
 use super::tree::{Flattened, Source, Tree, flatten, flatten_from};
 use crate::error::Result;
-use crate::layout::{Dims, Order};
+use crate::layout::{Dims, Order, TensorSpec};
 use crate::plan::Plan;
-use crate::program::{Kernel, Options, Program, counts};
+use crate::program::{Program, counts};
 use crate::tensor::kind::Kind;
-use crate::tensor::{Device, Dyn, Pass, Raw, Tensor, TensorViewMut};
+use crate::tensor::{Device, Dyn, Elementwise, Tensor, TensorViewMut};
 
 impl Flattened<'_> {
     /// All but the first, which they use, and whose inputs then come first.
     pub fn after<'t>(expressions: &'t [Expr<'_, Dyn>]) -> Result<Flattened<'t>> {
-        flatten_from(&expressions.iter().map(|expr| &expr.tree).collect::<Vec<_>>(), 1, None)
+        flatten_from(&expressions.iter().map(|expr| &expr.tree).collect::<Vec<_>>(), 1, &[])
     }
 
     /// The shape of the first output.
     pub fn shape(&self) -> Result<Dims<usize>> {
-        Ok(counts(&self.program.result_extents(&self.tensors)?[0]))
+        Ok(counts(&self.program.result_extents(&self.tensors, None)?[0]))
     }
 
     /// The program, which need not be cut, over its own tensors.
-    pub fn pass(&self) -> Result<Pass<'_>> {
-        self.program.bind(&self.tensors, None)
+    pub fn pass(&self) -> Result<Elementwise<'_>> {
+        self.program.elementwise(&self.program.with_olds(&self.tensors, None)?, None)
     }
 }
 
 impl<T: Kind> Expr<'_, T> {
     pub(crate) fn flatten(&self) -> Result<Flattened<'_>> {
-        flatten(&[&self.tree], None)
+        flatten(&[&self.tree], &[])
     }
 
     /// Runs into a new tensor on the inputs' device, in their axis order.
@@ -40,6 +41,18 @@ impl<T: Kind> Expr<'_, T> {
     pub fn eval_ordered(&self, order: Order<'_>) -> Result<Tensor<T>> {
         let Flattened { program, tensors } = self.flatten()?;
         Ok(Tensor::from_raw(program.evaluate(&tensors, order)?.remove(0)))
+    }
+
+    /// The type, shape and strides of what [`eval`](Self::eval) would give. Nothing runs.
+    pub fn spec(&self) -> Result<TensorSpec> {
+        let flattened = self.flatten()?;
+        let layout = if flattened.program.lowered.kernel.is_shaped() {
+            let inputs: Vec<_> = flattened.tensors.iter().map(|tensor| tensor.placement()).collect();
+            flattened.program.new_outputs(&inputs, Order::Keep)?.remove(0).layout
+        } else {
+            flattened.pass()?.result_layout(Order::Keep)?
+        };
+        Ok(TensorSpec::of(self.dtype(), self.dtype().packed_bits(), &layout))
     }
 
     /// Runs into a new tensor on any device: a transfer with a cast, a clip or a new layout on the way.
@@ -66,7 +79,7 @@ impl<T: Kind> Expr<'_, T> {
     /// except scratch for reductions that take several passes.
     pub fn eval_into(&self, destination: &mut TensorViewMut<'_, T>) -> Result<()> {
         // SAFETY: a mutable view is exclusive, and this one is borrowed mutably.
-        unsafe { write(&[&self.tree], &[&destination.raw]) }
+        unsafe { write(&[&self.tree], &[], &[(&destination.raw).into()]) }
     }
 
     /// Compiles all that [`eval`](Self::eval) needs for tensors of these shapes and layouts, and runs nothing. One that
@@ -75,12 +88,11 @@ impl<T: Kind> Expr<'_, T> {
     /// To prepare for ranges of shapes, see [`Program::prepare`].
     pub fn prepare(&self) -> Result<()> {
         let Flattened { program, tensors } = self.flatten()?;
-        let Some(backend) = tensors.first().map(|tensor| &tensor.raw.device.backend) else { return Ok(()) };
+        let Some(device) = tensors.first().map(|tensor| &tensor.raw.device) else { return Ok(()) };
         let inputs: Vec<_> = tensors.iter().map(|tensor| tensor.placement()).collect();
-        let segment_len = |kernel: &Kernel, plan: &Plan| backend.segment_len(kernel, plan);
         let outputs = program.new_outputs(&inputs, Order::Keep)?;
-        let schedule = program.cut(inputs, &outputs, Options { segment_len: &segment_len, raised: None })?;
-        schedule.passes.iter().try_for_each(|pass| backend.prepare(&pass.kernel, &pass.plan))
+        let schedule = device.with_options(|options| program.cut(inputs, &outputs, options))?;
+        schedule.passes.iter().try_for_each(|pass| device.backend.prepare(&pass.kernel, &pass.plan))
     }
 
     /// The loop that [`eval_ordered`](Self::eval_ordered) would run, or the last of several.
@@ -109,13 +121,10 @@ impl<T: Kind> Expr<'_, T> {
 impl<T: Kind> TensorViewMut<'_, T> {
     /// Replaces the elements, in place, with an expression of their old values.
     pub fn update<'a>(&mut self, expression: impl FnOnce(Expr<'a, T>) -> Expr<'a, T>) -> Result<()> {
-        let old = Tree::leaf(self.raw.dtype, Source::Destination);
+        let old = Tree::leaf(self.raw.dtype, Source::Destination { is_listed: false });
         let new = expression(Expr::new(old.clone()));
-        let Flattened { program, tensors } = flatten(&[&new.tree], Some(&old))?;
-        let reads_old = program.lowered.kernel.input_dtypes().count() > tensors.len();
-        let inputs: Vec<_> = reads_old.then_some((&self.raw).into()).into_iter().chain(tensors).collect();
-        // SAFETY: a mutable view is exclusive. It is read only as input 0, in its own layout, and is the only output.
-        unsafe { program.write(&inputs, &[&self.raw]) }
+        // SAFETY: a mutable view is exclusive, and this one is borrowed mutably.
+        unsafe { write(&[&new.tree], &[Some(&old)], &[(&self.raw).into()]) }
     }
 }
 
@@ -125,16 +134,8 @@ impl Program {
     /// Each [`Expr::input`] keeps its number. Tensors become the inputs after those, in the order of their first use.
     pub fn new<'a>(outputs: impl IntoIterator<Item = Expr<'a, Dyn>>) -> Result<Self> {
         let outputs: Vec<_> = outputs.into_iter().map(|output| output.tree).collect();
-        Ok(flatten(&outputs.iter().collect::<Vec<_>>(), None)?.program)
+        Ok(flatten(&outputs.iter().collect::<Vec<_>>(), &[])?.program)
     }
-}
-
-/// # Safety
-/// Nothing else may use the outputs, which must be writable.
-unsafe fn write(roots: &[&Tree<'_>], outputs: &[&Raw<'_>]) -> Result<()> {
-    let Flattened { program, tensors } = flatten(roots, None)?;
-    // SAFETY: passed on to the caller.
-    unsafe { program.write(&tensors, outputs) }
 }
 
 /// Evaluates a tuple of expressions together, computing what they share once. They have one shape unless any reduces.
@@ -155,7 +156,7 @@ pub fn eval_all_into<O: Outputs>(outputs: O, destinations: O::Views<'_>) -> Resu
     outputs.eval_into(destinations, sealed::Token)
 }
 
-mod sealed {
+pub(super) mod sealed {
     /// Keeps other crates from calling or implementing the methods that take it.
     pub struct Token;
 }
@@ -180,14 +181,14 @@ macro_rules! tuple_outputs {
             type Views<'v> = ($(TensorViewMut<'v, $kind>,)*);
 
             fn eval(self, _: sealed::Token) -> Result<Self::Tensors> {
-                let Flattened { program, tensors } = flatten(&[$(&self.$index.tree),*], None)?;
+                let Flattened { program, tensors } = flatten(&[$(&self.$index.tree),*], &[])?;
                 let outputs = program.evaluate(&tensors, Order::Keep)?;
                 Ok(($(Tensor::from_raw(outputs[$index].clone()),)*))
             }
 
             fn eval_into(self, destinations: Self::Views<'_>, _: sealed::Token) -> Result<()> {
                 // SAFETY: mutable views are exclusive, and these are owned.
-                unsafe { write(&[$(&self.$index.tree),*], &[$(&destinations.$index.raw),*]) }
+                unsafe { write(&[$(&self.$index.tree),*], &[], &[$((&destinations.$index.raw).into()),*]) }
             }
         }
     };

@@ -2,14 +2,25 @@
 
 mod eager;
 mod eval;
+mod indexed;
+mod list;
 mod operand;
 mod ops;
+mod pass;
+mod recent;
 mod reduce;
+mod target;
 mod tree;
 
 pub use eval::{Outputs, eval_all, eval_all_into};
+pub use list::ListMut;
 pub use operand::{Bound, Operand};
-pub(crate) use tree::Flattened;
+pub use pass::Pass;
+pub use target::{Target, Targets};
+pub(crate) use {
+    pass::{Fit, Swizzler},
+    tree::Flattened,
+};
 
 use crate::dtype::{DType, Element, to_raw};
 use crate::error::Error;
@@ -33,7 +44,6 @@ use tree::{Source, Tree};
 /// assert_eq!(q.cast::<f32>()?.to_vec()?, [-1.0, 1.5, 240.0]);
 /// # Ok::<(), castiron::Error>(())
 /// ```
-#[must_use = "an expression does nothing until it is evaluated"]
 pub struct Expr<'a, T: Kind> {
     tree: Tree<'a>,
     element: PhantomData<T>,
@@ -41,6 +51,7 @@ pub struct Expr<'a, T: Kind> {
 
 impl<'a, T: Kind> TensorView<'a, T> {
     /// Starts an expression. A tensor of rank 0 serves as a scalar in device memory.
+    #[must_use]
     pub fn lazy(&self) -> Expr<'a, T> {
         Expr::new(Tree::tensor(self.raw.clone(), None))
     }
@@ -55,6 +66,11 @@ impl<'a, T: Element> Expr<'a, T> {
     /// Stands for an input of a [`Program`](crate::Program). Inputs are numbered from 0, with none left out.
     pub fn input(index: usize) -> Self {
         Self::new(Expr::input_of(T::DTYPE, index).tree)
+    }
+
+    /// Stands for what the destination of a [`Program`](crate::Program)'s output held, which it then updates in place.
+    pub fn old(output: usize) -> Self {
+        Self::new(Expr::old_of(T::DTYPE, output).tree)
     }
 
     /// An operation written as a CUDA C++ expression of its arguments `x0`, `x1` and so on. Other devices refuse it.
@@ -74,7 +90,8 @@ impl<'a, T: Element> Expr<'a, T> {
     /// The code runs on the GPU unchecked. It must be one expression that depends only on its arguments, has no side
     /// effects, and is defined for every value of them.
     pub unsafe fn custom(code: &str, args: impl IntoIterator<Item = Expr<'a, Dyn>>) -> Self {
-        Self::new(Tree::apply(T::DTYPE, Operation::Custom(code.into()), args.into_iter().map(|arg| arg.tree)))
+        // SAFETY: passed on to the caller.
+        unsafe { Expr::custom_of(T::DTYPE, code, args) }.typed()
     }
 }
 
@@ -87,6 +104,19 @@ impl<'a> Expr<'a, Dyn> {
     /// [`Expr::input`] with a type chosen at run time.
     pub fn input_of(dtype: DType, index: usize) -> Self {
         Self::new(Tree::leaf(dtype, Source::Operation(Operation::Input(index))))
+    }
+
+    /// [`Expr::custom`] with a type chosen at run time.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn custom_of(dtype: DType, code: &str, args: impl IntoIterator<Item = Self>) -> Self {
+        Self::new(Tree::apply(dtype, Operation::Custom(code.into()), args.into_iter().map(|arg| arg.tree)))
+    }
+
+    /// [`Expr::old`] with a type chosen at run time.
+    pub fn old_of(dtype: DType, output: usize) -> Self {
+        Self::new(Tree::leaf(dtype, Source::Operation(Operation::Old(output))))
     }
 }
 
@@ -111,6 +141,7 @@ impl<'a, T: Kind> Expr<'a, T> {
     }
 
     /// Checks that the element type is `U`.
+    #[must_use]
     pub fn typed<U: Element>(&self) -> Expr<'a, U> {
         match self.dtype() {
             found if found == U::DTYPE => Expr::new(self.tree.clone()),
@@ -119,22 +150,38 @@ impl<'a, T: Kind> Expr<'a, T> {
     }
 
     /// Rounds once to `D`.
+    #[must_use]
     pub fn cast<D: Element>(&self) -> Expr<'a, D> {
         self.cast_with(Mode::new())
     }
 
     /// [`cast`](Self::cast) with a choice of rounding and overflow.
+    #[must_use]
     pub fn cast_with<D: Element>(&self, mode: Mode) -> Expr<'a, D> {
         self.cast_to(D::DTYPE, mode).typed()
     }
 
     /// [`cast_with`](Self::cast_with) to a type chosen at run time.
+    #[must_use]
     pub fn cast_to(&self, dtype: DType, mode: Mode) -> Expr<'a, Dyn> {
         self.cast_from_offset(dtype, mode, Expr::scalar(mode.offset))
     }
 
+    /// [`cast`](Self::cast) to the type of another expression, for code that is generic over [`Dyn`] too.
+    #[must_use]
+    pub fn cast_like<U: Kind>(&self, other: &Expr<'_, U>) -> Expr<'a, U> {
+        Expr::new(self.cast_to(other.dtype(), Mode::new()).tree)
+    }
+
+    /// [`cast_like`](Self::cast_like) with a mode. If that is stochastic, `counter`, of rank 0, adds to its offset.
+    #[must_use]
+    pub fn cast_like_with<U: Kind>(&self, other: &Expr<'_, U>, mode: Mode, counter: Expr<'a, u64>) -> Expr<'a, U> {
+        Expr::new(self.cast_from_offset(other.dtype(), mode, counter + mode.offset).tree)
+    }
+
     /// A stochastic [`cast_with`](Self::cast_with) that adds the one element of `counter` to the mode's offset when it
     /// runs. Advance the counter inside a CUDA graph, and each replay draws new noise.
+    #[must_use]
     pub fn cast_with_counter<D: Element>(&self, mode: Mode, counter: &TensorView<'a, u64>) -> Expr<'a, D> {
         match counter.reshape_view([0; 0]) {
             Ok(counter) => self.cast_from_offset(D::DTYPE, mode, counter.lazy() + mode.offset).typed(),
@@ -155,13 +202,33 @@ impl<'a, T: Kind> Expr<'a, T> {
     }
 
     /// The same bits as another type of that width, which may not be `bool`.
+    #[must_use]
     pub fn reinterpret<D: Element>(&self) -> Expr<'a, D> {
         self.reinterpret_to(D::DTYPE).typed()
     }
 
     /// [`reinterpret`](Self::reinterpret) as a type chosen at run time.
+    #[must_use]
     pub fn reinterpret_to(&self, dtype: DType) -> Expr<'a, Dyn> {
         Expr::new(Tree::apply(dtype, Operation::Reinterpret, [self.tree.clone()]))
+    }
+}
+
+impl<T: Element> From<T> for Expr<'_, T> {
+    fn from(value: T) -> Self {
+        Self::scalar(value)
+    }
+}
+
+impl<'a, 'b: 'a, T: Kind> From<&TensorView<'b, T>> for Expr<'a, T> {
+    fn from(tensor: &TensorView<'b, T>) -> Self {
+        tensor.lazy()
+    }
+}
+
+impl<'a, 'b: 'a, T: Kind> From<&Expr<'b, T>> for Expr<'a, T> {
+    fn from(expr: &Expr<'b, T>) -> Self {
+        expr.clone()
     }
 }
 

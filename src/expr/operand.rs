@@ -4,8 +4,8 @@ use super::Expr;
 use super::tree::Tree;
 use crate::dtype::{DType, Element};
 use crate::error::Error;
-use crate::program::{Composite, Op, Primitive};
-use crate::scalar::{Number, Round};
+use crate::program::{Op, Primitive};
+use crate::scalar::Number;
 use crate::tensor::kind::Kind;
 use crate::tensor::{Dyn, TensorView};
 use crate::{F4E2M1, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, bf16, f16};
@@ -101,12 +101,7 @@ impl<'a> Argument<'a> {
         // The number's type decides, not its value, so that another value compiles nothing.
         let held = if number.dtype() == Some(dtype) { dtype } else { op.number_type(dtype) };
         if op.signature().is_predicate && dtype.is_float() && number.dtype() != Some(dtype) {
-            let toward = match op {
-                Op::Primitive(Primitive::Lt) | Op::Composite(Composite::Ge) => Some(Round::Up),
-                Op::Primitive(Primitive::Le) | Op::Composite(Composite::Gt) => Some(Round::Down),
-                _ => None,
-            };
-            return Tree::scalar(held, number.to_comparand(dtype, held, toward));
+            return Tree::scalar(held, number.to_comparand(dtype, held, op.neighbour_side()));
         }
         match number.to_operand(held) {
             Some(bits) => Tree::scalar(held, bits),

@@ -7,7 +7,7 @@ use crate::dtype::DType;
 use crate::program::{Composite, Op, Operation, Primitive};
 use crate::scalar::{Mode, Number};
 use crate::tensor::kind::{Arithmetic, Bitwise, Float, Integer, Kind};
-use crate::{I4, U4, bf16, f16};
+use crate::{Dyn, I4, U4, bf16, f16};
 use std::ops;
 
 fn apply<'a, R: Kind, const N: usize>(op: impl Into<Op>, dtype: DType, args: [Argument<'a>; N]) -> Expr<'a, R> {
@@ -20,6 +20,7 @@ macro_rules! methods {
     ($family:ident -> $result:ty { $($(#[$doc:meta])+ $method:ident($($operand:ident),*) = $op:expr;)* }) => {
         impl<'a, T: $family> Expr<'a, T> {$(
             $(#[$doc])+
+            #[must_use]
             pub fn $method(&self, $($operand: impl Operand<'a, T>),*) -> Expr<'a, $result> {
                 apply($op, self.dtype(), [Argument::Tree(self.tree.clone()), $($operand.into_argument()),*])
             }
@@ -102,6 +103,7 @@ methods!(Kind -> bool {
 
 impl<'a, T: Kind> Expr<'a, T> {
     /// Limits the value to a range, as [`clip`](crate::clip) does. A NaN in a tensor of bounds gives NaN there.
+    #[must_use]
     pub fn clip(&self, min: impl Bound<'a, T>, max: impl Bound<'a, T>) -> Self {
         let dtype = self.dtype();
         let args = [self.tree.clone(), min.into_argument().bound(dtype, true), max.into_argument().bound(dtype, false)];
@@ -109,6 +111,7 @@ impl<'a, T: Kind> Expr<'a, T> {
     }
 
     /// Replaces NaN and the infinities. `None` stands for 0, the largest finite value and the most negative one.
+    #[must_use]
     pub fn nan_to_num(
         &self,
         nan: impl Bound<'a, T>,
@@ -131,6 +134,7 @@ impl<'a, T: Kind> Expr<'a, T> {
 
 impl<'a> Expr<'a, bool> {
     /// `if_true` where this is true, and `if_false` elsewhere.
+    #[must_use]
     pub fn select<T: Kind>(&self, if_true: impl Operand<'a, T>, if_false: impl Operand<'a, T>) -> Expr<'a, T> {
         let (if_true, if_false) = (if_true.into_argument(), if_false.into_argument());
         // A number adapts to an expression, and two numbers read from text are `f64`.
@@ -162,6 +166,7 @@ macro_rules! binary_operators {
     ($family:ident $members:tt: $($operator:ident $method:ident $op:ident),*) => {$(
         binary_operators!(@expr $family $operator $method $op for Expr<'a, T>, &Expr<'a, T>);
         binary_operators!(@values $operator $method $op for $members);
+        binary_operators!(@value $operator $method $op for Number, Dyn);
     )*};
     (@expr $family:ident $operator:ident $method:ident $op:ident for $($this:ty),*) => {$(
         impl<'a, T: $family, R: Operand<'a, T>> ops::$operator<R> for $this {

@@ -2,6 +2,7 @@
 
 use super::Expr;
 use super::tree::Tree;
+use crate::dtype::DType;
 use crate::program::{Operation, Over, Reduction};
 use crate::tensor::kind::{Arithmetic, Float, Kind};
 
@@ -9,6 +10,7 @@ macro_rules! reductions {
     ($family:ident -> $result:ty { $($(#[$doc:meta])+ $method:ident = $how:ident;)* }) => {
         impl<'a, T: $family> Expr<'a, T> {$(
             $(#[$doc])+
+            #[must_use]
             pub fn $method(&self, over: impl Into<Over>) -> Expr<'a, $result> {
                 let dtype = Reduction::$how.result(self.dtype()).unwrap_or(self.dtype());
                 Expr::new(Tree::apply(dtype, Operation::Reduce(Reduction::$how, over.into()), [self.tree.clone()]))
@@ -54,7 +56,21 @@ reductions!(Kind -> i64 {
     argmin = ArgMin;
 });
 
-impl<T: Kind> Expr<'_, T> {
+impl<'a, T: Kind> Expr<'a, T> {
+    /// Each element's number in its group, which must be of whole axes. The other axes have length 1, and no element
+    /// is read. It makes masks, and picks one element of each group.
+    ///
+    /// ```
+    /// # use castiron::Tensor;
+    /// let x = Tensor::from_vec(vec![1, 2, 3, 4], [2, 2])?.lazy();
+    /// assert_eq!(x.index(1).le(x.index(0)).select(&x, 0).eval()?.to_vec()?, [1, 0, 3, 4]);
+    /// # Ok::<(), castiron::Error>(())
+    /// ```
+    #[must_use]
+    pub fn index(&self, over: impl Into<Over>) -> Expr<'a, i64> {
+        Expr::new(Tree::apply(DType::I64, Operation::Index(over.into()), [self.tree.clone()]))
+    }
+
     /// Takes each element of a tensor to stand for a group, as the result of a reduction does. It is how stored scales
     /// meet their elements. `self` must be a tensor or an [input](Self::input), with nothing applied to it yet.
     ///
@@ -64,6 +80,7 @@ impl<T: Kind> Expr<'_, T> {
     /// assert_eq!((x.lazy() * scales.lazy().repeat(Over::blocks(0, 2))).eval()?.to_vec()?, [10, 20, 300]);
     /// # Ok::<(), castiron::Error>(())
     /// ```
+    #[must_use]
     pub fn repeat(&self, over: impl Into<Over>) -> Self {
         Self::new(Tree::apply(self.dtype(), Operation::Repeat(over.into()), [self.tree.clone()]))
     }

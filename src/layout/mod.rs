@@ -23,7 +23,7 @@ pub(crate) type Dims<T> = SmallVec<[T; 5]>;
 ///
 /// The element count fits an `isize`, and so does the address of every element, which is not negative.
 /// The stride of an axis of length 1 is arbitrary, as are all strides and the offset when there are no elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     shape: Dims<usize>,
     strides: Dims<isize>,
@@ -59,14 +59,17 @@ impl Layout {
         Self { shape: Dims::from_elem(len, 1), strides: Dims::from_elem(1, 1), offset: 0 }
     }
 
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
+    #[inline]
     pub fn strides(&self) -> &[isize] {
         &self.strides
     }
 
+    #[inline]
     pub fn offset(&self) -> usize {
         self.offset
     }
@@ -118,6 +121,24 @@ impl Layout {
             (stride.unsigned_abs() > inner).then(|| inner + (len - 1) * stride.unsigned_abs())
         };
         self.is_empty() || axes.iter().try_fold(0, step).is_some()
+    }
+
+    /// Whether addresses rise in row-major order.
+    pub fn ascends(&self) -> bool {
+        let step =
+            |inner: isize, (len, stride): (usize, isize)| (stride > inner).then(|| inner + (len as isize - 1) * stride);
+        self.is_empty() || self.axes().rev().filter(|&(len, _)| len > 1).try_fold(0, step).is_some()
+    }
+
+    /// Whether, as 4-bit elements, they share no byte with any other.
+    pub fn has_whole_pairs(&self) -> bool {
+        let mut odd = self.axes().filter(|&(len, stride)| len > 1 && stride % 2 != 0);
+        let span = self.span();
+        match (odd.next(), odd.next()) {
+            _ if span.len() == self.len() && self.is_nested() => (span.start | span.end).is_multiple_of(2),
+            (Some((len, 1 | -1)), None) => (span.start | len).is_multiple_of(2),
+            _ => false,
+        }
     }
 
     /// Refuses a destination that could overlap itself.

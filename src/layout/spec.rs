@@ -109,6 +109,15 @@ impl TensorSpec {
         Ok(Self { largest, has_fixed_strides: true, ..self })
     }
 
+    /// The same tensor with another length, or a range of them, on one axis. It stays dense, or keeps its strides.
+    pub fn with_dim(self, axis: usize, dim: impl Into<Dim>) -> Result<Self> {
+        let mut dims = self.dims.clone();
+        let missing = || shape_error("describe", self.largest.shape(), format!("it has no axis {axis}"));
+        *dims.get_mut(axis).ok_or_else(missing)? = dim.into();
+        let Self { dims, largest, .. } = Self::new(self.dtype, dims)?;
+        Ok(Self { dims, largest: self.layout_at(largest.shape())?, ..self })
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
@@ -126,6 +135,15 @@ impl TensorSpec {
 
     pub(crate) fn stored_bits(&self) -> u32 {
         self.stored_bits
+    }
+
+    pub(crate) fn has_fixed_strides(&self) -> bool {
+        self.has_fixed_strides
+    }
+
+    /// From the slowest to the fastest.
+    pub(crate) fn axis_order(&self) -> Dims<usize> {
+        self.largest.axis_order()
     }
 
     /// The layout at one of the shapes described.

@@ -52,10 +52,27 @@ pub(crate) struct Map {
     /// For an output at `Level::Group`: from one segment's address to the next.
     pub segment_stride: isize,
     pub swizzle: Option<Swizzle>,
+    pub indexed: Option<Indexed>,
+    /// It is some `Indexed::by`. The kernel has an input for it, but does not use that.
+    pub is_index: bool,
+}
+
+/// Adds `index × stride` to an element's address, where the index is that element's on another track. If the index's
+/// bits, as an unsigned number, are not below `limit`, an input reads as zero bits and an output is not written.
+///
+/// Along each axis at most one of the two tracks moves, and they have the same level and blocks. Each indexed track
+/// has its own track of indices, and those are the last inputs, in the same order. The indices of an output may
+/// repeat, and the CPU then writes the element whose index has the highest address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Indexed {
+    pub by: usize,
+    /// At least 1.
+    pub limit: u64,
+    pub stride: isize,
 }
 
 /// cuBLASLt's order for a matrix of scales. It takes `row << shift | column` to an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Swizzle {
     pub shift: u32,
     pub offset: usize,
@@ -183,8 +200,12 @@ impl Plan {
         let unit = || Axis { len: 1, steps: SmallVec::from_elem((0, 1), tracks.len()) };
         let moving = |axis: &usize| shape[*axis] > 1;
         // The operand whose order in memory the loop follows, as far as it is free to.
-        let reach = |(track, map): &(Track, Map)| {
+        let moves = |(track, map): &(Track, Map)| {
             track.strides.iter().zip(&map.blocks).filter(|&(&stride, &block)| stride != 0 && block == 1).count()
+        };
+        let reach = |own: &(Track, Map)| match own.1 {
+            Map { is_index: true, .. } => 0,
+            Map { indexed, .. } => moves(own) + indexed.map_or(0, |indexed| moves(&tracks[indexed.by])),
         };
         let lead = (0..inputs + outputs).min_by_key(|&track| Reverse(reach(&tracks[track])))?;
 

@@ -2,7 +2,7 @@
 
 mod groups;
 
-pub(crate) use groups::{Grouping, Groups, Level, Map, Request, Swizzle, WHOLE, common_divisor};
+pub(crate) use groups::{Grouping, Groups, Indexed, Level, Map, Request, Swizzle, WHOLE, common_divisor};
 
 use crate::error::List;
 use crate::layout::{Dims, Layout};

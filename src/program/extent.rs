@@ -65,6 +65,11 @@ pub(super) fn reduced(extents: &[Extent], grouping: &Grouping) -> Extents {
     extents.iter().enumerate().map(reduce).collect()
 }
 
+/// The elements of one group of whole axes.
+pub(super) fn one_group(extents: &[Extent], grouping: &Grouping) -> Extents {
+    (0..).zip(extents).map(|(axis, &extent)| if grouping.axes.contains(&axis) { extent } else { 1.into() }).collect()
+}
+
 /// Each element stands for a group, of which the last may be short. `None` if an axis that is one group has more.
 pub(super) fn repeated(extents: &[Extent], grouping: &Grouping) -> Option<Extents> {
     let repeat = |(axis, &extent): (usize, &Extent)| match (grouping.sides, grouping.side(axis)) {
@@ -77,6 +82,11 @@ pub(super) fn repeated(extents: &[Extent], grouping: &Grouping) -> Option<Extent
         }
     };
     extents.iter().enumerate().map(repeat).collect()
+}
+
+/// The axes of the indices take the place of the one that they index.
+pub(super) fn indexed<T: Copy>(table: &[T], axis: usize, indices: &[T]) -> Dims<T> {
+    table[..axis].iter().chain(indices).chain(&table[axis + 1..]).copied().collect()
 }
 
 /// The shape in which it is stored, at its largest.

@@ -1,7 +1,7 @@
 //! Shapes, layouts and plans of a program, from descriptions alone.
 
 use super::cut::{Options, Placement, Planned};
-use super::extent::{Extent, Extents, broadcast, counts, reduced, repeated};
+use super::extent::{Extent, Extents, broadcast, counts, indexed, one_group, reduced, repeated};
 use super::{Operation, Over, Program};
 use crate::dtype::DType;
 use crate::error::{Error, List, Result};
@@ -40,6 +40,7 @@ impl Program {
     /// # Ok::<(), castiron::Error>(())
     /// ```
     pub fn infer(&self, inputs: &[TensorSpec]) -> Result<Vec<TensorSpec>> {
+        self.with_olds(inputs, None)?;
         if self.lowered.kernel.is_shaped() {
             let largest: Vec<_> =
                 inputs.iter().map(|spec| spec.layout_at(&longest(spec.dims()))).collect::<Result<_>>()?;
@@ -50,7 +51,7 @@ impl Program {
             let extents = self.output_extents(inputs.iter().map(describe_spec))?;
             return self.lowered.kernel.output_dtypes().zip(extents).map(describe).collect();
         }
-        let dims = self.result_dims(inputs)?;
+        let dims = self.result_dims(inputs, true)?;
         let shape = longest(&dims);
         let largest = Layout::of_result(&shape, Order::Keep, &widest_layouts(inputs, &shape)?)?;
         let describe = |dtype| TensorSpec::dense(dtype, dims.clone(), largest.clone());
@@ -60,20 +61,30 @@ impl Program {
     /// The loop for operands at their largest. `outputs` describes existing destinations; `None` means new tensors.
     /// Of a program that takes several passes, it is the last.
     pub fn plan(&self, inputs: &[TensorSpec], outputs: Option<&[TensorSpec]>) -> Result<Plan> {
-        if self.lowered.kernel.is_shaped() {
+        if self.must_be_cut(outputs.unwrap_or_default().iter().map(|spec| (spec.dims(), spec.stored_bits()))) {
             let largest = |specs: &[TensorSpec]| {
                 specs.iter().map(|spec| place(spec, &longest(spec.dims()))).collect::<Result<Vec<_>>>()
             };
             let (inputs, outputs) = (largest(inputs)?, outputs.map(largest).transpose()?);
             return self.last_plan(inputs, outputs, Order::Keep);
         }
+        let inputs = &self.with_olds(inputs, outputs)?;
         let shape = longest(&self.loop_dims(inputs, outputs)?);
         let shapes: Vec<_> = inputs.iter().map(|spec| fitted(spec, &shape)).collect();
         self.plan_at(inputs, &shapes, outputs, &shape)
     }
 
+    /// Whether it may take more than one elementwise pass to write destinations of these shapes and `Track::bits`.
+    pub(crate) fn must_be_cut<S: PartialEq>(&self, mut outputs: impl Iterator<Item = (S, u32)>) -> bool {
+        let Some((shape, bits)) = outputs.next() else { return self.lowered.kernel.is_shaped() };
+        // Packed outputs may take a pass each, after which old values would be gone.
+        self.lowered.kernel.is_shaped()
+            || outputs.any(|other| other.0 != shape || (bits.min(other.1) == 4 && self.has_olds()))
+    }
+
     /// One plan for each kind of loop that operands so described can need.
     pub(crate) fn plans(&self, inputs: &[TensorSpec], outputs: Option<&[TensorSpec]>) -> Result<Vec<Plan>> {
+        let inputs = &self.with_olds(inputs, outputs)?;
         let dims = self.loop_dims(inputs, outputs)?;
         let mut choices: Vec<_> =
             (0..dims.len()).map(|axis| axis_cases(inputs, &dims, axis, false)).collect::<Result<_>>()?;
@@ -100,7 +111,7 @@ impl Program {
         outputs: Option<&[TensorSpec]>,
         options: Options<'_>,
     ) -> Result<Vec<Planned>> {
-        self.output_extents(inputs.iter().map(describe_spec))?;
+        self.output_extents(self.with_olds(inputs, outputs)?.iter().map(describe_spec))?;
         outputs.map_or(Ok(()), |outputs| self.check_outputs(outputs.iter().map(TensorSpec::dtype)))?;
         let specs = [inputs, outputs.unwrap_or_default()].concat();
         let any = vec![Dim::from(0..=usize::MAX); specs.iter().map(|spec| spec.dims().len()).max().unwrap_or(0)];
@@ -140,6 +151,7 @@ impl Program {
 
     /// For a program that must be cut: where its results go in new tensors.
     pub(crate) fn new_outputs(&self, inputs: &[Placement], order: Order<'_>) -> Result<Vec<Placement>> {
+        self.with_olds(inputs, None)?;
         let describe = |input: &Placement| (input.dtype, input.layout.shape().iter().map(|&len| len.into()).collect());
         let place = |(dtype, extents): (DType, Extents)| {
             let layout = reduced_layout(&counts(&extents), order, inputs.iter().map(|input| &input.layout))?;
@@ -148,8 +160,8 @@ impl Program {
         self.lowered.kernel.output_dtypes().zip(self.output_extents(inputs.iter().map(describe))?).map(place).collect()
     }
 
-    /// Checks the inputs' types, and gives the extents of every term.
-    pub(super) fn extents(&self, inputs: impl Iterator<Item = (DType, Extents)>) -> Result<Vec<Extents>> {
+    /// Checks the types of the kernel's inputs, and gives the extents of every term.
+    pub(crate) fn extents(&self, inputs: impl Iterator<Item = (DType, Extents)>) -> Result<Vec<Extents>> {
         let inputs: Vec<_> = inputs.collect();
         check_dtypes("inputs", self.lowered.kernel.input_dtypes(), inputs.iter().map(|input| input.0))?;
         let mut all: Vec<Extents> = Vec::with_capacity(self.terms.len());
@@ -163,7 +175,18 @@ impl Program {
                 Ok((extents, grouping.ok_or_else(|| refusal(format!("the shape {} lacks those axes", shapes())))?))
             };
             all.push(match term.operation {
-                Operation::Input(index) => inputs[index].1.clone(),
+                Operation::Input(_) | Operation::Old(_) => {
+                    inputs[self.sources.iter().take_while(|&&source| source as usize != id).count()].1.clone()
+                }
+                Operation::Take(_) | Operation::Put(_) if all[term.args[1] as usize].iter().any(|it| it.block > 1) => {
+                    return Err(refusal(format!("the shapes are {}, but indices cannot be in blocks", shapes())));
+                }
+                Operation::Take(axis) => {
+                    let (table, _) = grouped(axis.into())?;
+                    let taken = indexed(table, axis, &all[term.args[1] as usize]);
+                    element_count(&counts(&taken)).map(|_| taken)?
+                }
+                Operation::Put(_) => all[term.args[0] as usize].clone(),
                 Operation::StochasticCast(_) if args.clone().skip(1).any(|extents| !extents.is_empty()) => {
                     return Err(refusal(format!(
                         "the shapes are {}, but the seed and offset must have rank 0",
@@ -179,6 +202,7 @@ impl Program {
                     element_count(&counts(extents))?;
                     reduced(extents, &grouping)
                 }
+                Operation::Index(over) => grouped(over).map(|(extents, grouping)| one_group(extents, &grouping))?,
                 Operation::Repeat(over) => {
                     let (extents, grouping) = grouped(over)?;
                     repeated(extents, &grouping).ok_or_else(|| {
@@ -197,14 +221,16 @@ impl Program {
         Ok(self.outputs.iter().map(|&id| all[id as usize].clone()).collect())
     }
 
-    /// For a program that need not be cut, whose outputs must have one shape.
-    pub(crate) fn shapes(&self, inputs: impl Iterator<Item = (DType, Extents)>) -> Result<Shapes> {
+    /// For a program that need not be cut. Its outputs must have one shape, unless they go to destinations.
+    pub(crate) fn shapes(&self, inputs: impl Iterator<Item = (DType, Extents)>, are_new: bool) -> Result<Shapes> {
         let all = self.extents(inputs)?;
-        let result = all[self.outputs[0] as usize].clone();
-        if let Some(id) = self.outputs.iter().map(|&id| id as usize).find(|&id| all[id] != result) {
-            let reason =
-                format!("its shape is [{}], but outputs of one pass must all be [{}]", List(&all[id]), List(&result));
-            return Err(self.terms[id].error(id, reason));
+        let mut result = all[self.outputs[0] as usize].clone();
+        for id in self.outputs[1..].iter().map(|&id| id as usize) {
+            result = broadcast(&result, &all[id]).filter(|_| !are_new || all[id] == result).ok_or_else(|| {
+                let (own, others) = (List(&all[id]), List(&result));
+                self.terms[id]
+                    .error(id, format!("its shape is [{own}], but outputs of one pass must all be [{others}]"))
+            })?;
         }
         let positions = self.lowered.positions.iter().map(|&id| all[id as usize].clone()).collect();
         Ok(Shapes { result, positions })
@@ -214,12 +240,12 @@ impl Program {
         check_dtypes("outputs", self.lowered.kernel.output_dtypes(), dtypes)
     }
 
-    fn result_dims(&self, inputs: &[TensorSpec]) -> Result<Dims<Dim>> {
-        Ok(self.shapes(inputs.iter().map(describe_spec))?.result.iter().map(|extent| extent.len).collect())
+    fn result_dims(&self, inputs: &[TensorSpec], are_new: bool) -> Result<Dims<Dim>> {
+        Ok(self.shapes(inputs.iter().map(describe_spec), are_new)?.result.iter().map(|extent| extent.len).collect())
     }
 
     fn loop_dims(&self, inputs: &[TensorSpec], outputs: Option<&[TensorSpec]>) -> Result<Dims<Dim>> {
-        let result = self.result_dims(inputs)?;
+        let result = self.result_dims(inputs, outputs.is_none())?;
         let Some(outputs) = outputs else { return Ok(result) };
         self.check_outputs(outputs.iter().map(TensorSpec::dtype))?;
         let dims = outputs[0].dims();
@@ -253,7 +279,7 @@ impl Program {
         };
         targets.iter().try_for_each(|(layout, _)| layout.check_writable())?;
         let exact = at.map(|(spec, own)| (spec.dtype(), own.iter().map(|&len| len.into()).collect()));
-        let positions = self.shapes(exact)?.position_layouts(shape)?;
+        let positions = self.shapes(exact, outputs.is_none())?.position_layouts(shape)?;
         let sources: Vec<_> = sources.iter().zip(inputs).map(|(layout, spec)| (layout, spec.stored_bits())).collect();
         let targets: Vec<_> = targets.iter().map(|(layout, bits)| (layout, *bits)).collect();
         Ok(Plan::new(&sources, &targets, &positions))

@@ -84,11 +84,21 @@ pub(crate) enum Shaped {
     Count,
     /// An input that holds one value for each group.
     Repeat,
+    /// The `u64` number of each element in its group, on the group's axes alone.
+    Index,
+    /// The rows of an input that the second argument names, which is an integer of a byte or more.
+    Take,
+    /// An output that goes to such rows.
+    Put,
 }
 
 impl Kernel {
     pub fn copy(dtype: DType) -> Self {
         Self { nodes: smallvec![Node { dtype, step: Step::Input(0), args: Args::new() }], outputs: smallvec![0] }
+    }
+
+    pub fn zero(dtype: DType) -> Self {
+        Self { nodes: smallvec![Node { dtype, step: Step::Constant(0), args: Args::new() }], outputs: smallvec![0] }
     }
 
     /// A simplified conversion. If it is stochastic, it takes the seed and the offset as scalars, and one position.

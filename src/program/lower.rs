@@ -15,16 +15,15 @@ pub(crate) struct Lowered {
     pub positions: Vec<NodeId>,
 }
 
-/// The terms must have passed their checks.
-pub(super) fn lower(terms: &[Term], outputs: &[NodeId], inputs: impl Iterator<Item = DType>) -> Result<Lowered> {
-    let mut builder = Builder::default();
-    for (index, dtype) in inputs.enumerate() {
-        builder.node(dtype, Step::Input(index), &[]);
+/// The terms must have passed their checks. `sources` has the term for each of the kernel's inputs.
+pub(super) fn lower(terms: &[Term], outputs: &[NodeId], sources: &[NodeId]) -> Result<Lowered> {
+    let (mut builder, mut nodes) = (Builder::default(), vec![0; terms.len()]);
+    for (index, &id) in sources.iter().enumerate() {
+        nodes[id as usize] = builder.node(terms[id as usize].dtype, Step::Input(index), &[]);
     }
-    let mut nodes: Vec<NodeId> = Vec::with_capacity(terms.len());
-    for (id, term) in (0..).zip(terms) {
+    for (id, term) in (0..).zip(terms).filter(|(_, term)| !term.operation.is_stored()) {
         let args: Args = term.args.iter().map(|&arg| nodes[arg as usize]).collect();
-        nodes.push(builder.term(id, term, &args)?);
+        nodes[id as usize] = builder.term(id, term, &args)?;
     }
     Ok(builder.finish(outputs.iter().map(|&id| nodes[id as usize]).collect()))
 }
@@ -55,7 +54,7 @@ impl Builder {
     fn term(&mut self, id: NodeId, term: &Term, args: &[NodeId]) -> Result<NodeId> {
         let dtype = term.dtype;
         Ok(match term.operation {
-            Operation::Input(index) => index as NodeId,
+            Operation::Input(_) | Operation::Old(_) => unreachable!("the inputs are lowered first"),
             Operation::Scalar(bits) => {
                 self.lowered.scalars.push(bits);
                 self.node(dtype, Step::Scalar(self.lowered.scalars.len() - 1), &[])
@@ -81,12 +80,31 @@ impl Builder {
                     self.check_bound(args[1], "min")?;
                     self.check_bound(args[2], "max")?;
                 }
-                self.op(op, args)
+                // So that `a + b` and `b + a` are one kernel.
+                let commutes = matches!(op, Op::Primitive(Primitive::Add | Primitive::Mul));
+                match *args {
+                    [a, b] if commutes && a > b && matches!(self.lowered.kernel.node(a).step, Step::Input(_)) => {
+                        self.op(op, &[b, a])
+                    }
+                    _ => self.op(op, args),
+                }
             }
             Operation::Custom(ref code) => self.node(dtype, Step::Custom(code.clone()), args),
             Operation::Reduce(how, over) => self.reduce(how, over, args[0]),
+            Operation::Index(over) => {
+                let index = self.node(DType::U64, Step::Shaped(Shaped::Index, over), args);
+                self.node(dtype, Step::Reinterpret, &[index])
+            }
             Operation::Repeat(over) => self.node(dtype, Step::Shaped(Shaped::Repeat, over), args),
+            Operation::Take(axis) => self.indexed(Shaped::Take, axis, args),
+            Operation::Put(axis) => self.indexed(Shaped::Put, axis, args),
         })
+    }
+
+    fn indexed(&mut self, how: Shaped, axis: usize, args: &[NodeId]) -> NodeId {
+        let whole_bytes = if self.dtype(args[1]).bits() < 8 { DType::I8 } else { self.dtype(args[1]) };
+        let indices = self.cast(args[1], whole_bytes, Conversion::default_for(whole_bytes));
+        self.node(self.dtype(args[0]), Step::Shaped(how, axis.into()), &[args[0], indices])
     }
 
     fn check_bound(&self, bound: NodeId, side: &'static str) -> Result<()> {

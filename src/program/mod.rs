@@ -9,6 +9,7 @@ mod kernel;
 mod lower;
 mod op;
 mod reduce;
+mod scalars;
 #[cfg(feature = "serde")]
 mod stored;
 mod term;
@@ -19,12 +20,13 @@ pub(crate) use kernel::{Args, Kernel, Node, NodeId, Reducer, Shaped, Step};
 pub(crate) use op::{Composite, Domain, Op, Primitive};
 pub use reduce::Over;
 pub(crate) use reduce::Reduction;
+pub(crate) use scalars::ScalarRule;
 pub(crate) use term::{Operation, Term};
 
 use crate::dtype::DType;
 use crate::error::{Error, List, Result};
 use crate::scalar::Number;
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 pub(crate) const MAX_INPUTS: usize = 24;
 pub(crate) const MAX_OUTPUTS: usize = 8;
@@ -37,7 +39,7 @@ pub(crate) const MAX_REDUCTIONS: usize = 64;
 
 /// A computation as a value, apart from any data or device.
 ///
-/// A program has at most 24 inputs, 8 outputs, 256 scalars, 8 stochastic casts, 64 reductions and 1024 nodes in all.
+/// A program has at most 24 inputs and old values, 8 outputs, 256 scalars, 8 stochastic casts, 64 reductions and 1024 nodes in all.
 ///
 /// ```
 /// # use castiron::{Expr, F8E4M3, Program, Tensor};
@@ -53,9 +55,18 @@ pub(crate) const MAX_REDUCTIONS: usize = 64;
 pub struct Program {
     terms: Vec<Term>,
     outputs: Args,
+    /// The term for each of the kernel's inputs: the program's own, with the old values among them.
+    sources: Args,
     pub(crate) lowered: lower::Lowered,
     /// False while it holds device code that was read from storage and that nobody has vouched for.
     is_trusted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Input(usize),
+    /// The destination of this output.
+    Old(usize),
 }
 
 impl Program {
@@ -65,12 +76,12 @@ impl Program {
         let inputs = count(|operation| matches!(operation, Operation::Input(_)));
         for (what, count, limit) in [
             ("nodes in one program", terms.len(), MAX_NODES),
-            ("inputs to one program", inputs, MAX_INPUTS),
+            ("inputs to one program", count(Operation::is_stored), MAX_INPUTS),
             ("outputs from one program", outputs.len(), MAX_OUTPUTS),
             ("scalars in one program", count(|operation| matches!(operation, Operation::Scalar(_))), MAX_SCALARS),
             (
-                "stochastic casts in one program",
-                count(|operation| matches!(operation, Operation::StochasticCast(_))),
+                "stochastic casts and indices in one program",
+                count(|operation| matches!(operation, Operation::StochasticCast(_) | Operation::Index(_))),
                 MAX_POSITIONS,
             ),
             (
@@ -87,26 +98,79 @@ impl Program {
             let reason = format!("{outputs:?} must name one or more of the {} nodes", terms.len());
             return Err(Error::Program { node: "the outputs".into(), reason });
         }
-        let mut input_dtypes = vec![None; inputs];
+        let (mut numbered, mut has_old) = (Args::from_elem(NodeId::MAX, inputs), [false; MAX_OUTPUTS]);
         for (id, term) in terms.iter().enumerate() {
             term.check(&terms[..id]).map_err(|reason| term.error(id, reason))?;
-            if let Operation::Input(index) = term.operation
-                && input_dtypes.get_mut(index).is_none_or(|slot| slot.replace(term.dtype).is_some())
-            {
-                return Err(term.error(id, format!("the {inputs} inputs must be numbered from 0, each with one type")));
-            }
+            let reason = match term.operation {
+                Operation::Input(index)
+                    if numbered
+                        .get_mut(index)
+                        .is_none_or(|slot| std::mem::replace(slot, id as NodeId) != NodeId::MAX) =>
+                {
+                    format!("the {inputs} inputs must be numbered from 0, each with one type")
+                }
+                Operation::Old(index)
+                    if outputs.get(index).is_none_or(|&output| terms[output as usize].dtype != term.dtype)
+                        || std::mem::replace(&mut has_old[index], true) =>
+                {
+                    format!("it must be the only old value of one of the {} outputs, in its type", outputs.len())
+                }
+                _ => continue,
+            };
+            return Err(term.error(id, reason));
         }
         if let Some(id) = live_nodes(terms.iter().map(|term| &term.args), &outputs).iter().position(|is_live| !is_live)
         {
             return Err(terms[id].error(id, "no output depends on it".into()));
         }
-        let lowered = lower::lower(&terms, &outputs, input_dtypes.into_iter().flatten())?;
-        Ok(Self { terms, outputs, lowered, is_trusted: true })
+        // An old value stands where a tensor in its place would, so that working in place needs no other kernel.
+        let mut sources = numbered;
+        for id in (0..terms.len() as NodeId).filter(|&id| matches!(terms[id as usize].operation, Operation::Old(_))) {
+            sources.insert(sources.iter().position(|&source| source > id).unwrap_or(sources.len()), id);
+        }
+        let lowered = lower::lower(&terms, &outputs, &sources)?;
+        Ok(Self { terms, outputs, sources, lowered, is_trusted: true })
     }
 
     /// The type of each input.
     pub fn input_dtypes(&self) -> Vec<DType> {
-        self.lowered.kernel.input_dtypes().collect()
+        let dtypes = self.lowered.kernel.input_dtypes().zip(self.origins());
+        dtypes.filter(|(_, origin)| matches!(origin, Origin::Input(_))).map(|(dtype, _)| dtype).collect()
+    }
+
+    /// Where each of the kernel's inputs comes from.
+    pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> + Clone {
+        self.sources.iter().map(|&id| match self.terms[id as usize].operation {
+            Operation::Input(index) => Origin::Input(index),
+            Operation::Old(index) => Origin::Old(index),
+            _ => unreachable!("no other term is a source"),
+        })
+    }
+
+    pub(crate) fn has_olds(&self) -> bool {
+        self.origins().any(|origin| matches!(origin, Origin::Old(_)))
+    }
+
+    /// Something for each of the kernel's inputs, given one for each of the program's and for any destinations.
+    pub(crate) fn with_olds<'a, T: Clone>(&self, inputs: &'a [T], outputs: Option<&[T]>) -> Result<Cow<'a, [T]>> {
+        let needs_destination = |term: &Term| matches!(term.operation, Operation::Old(_) | Operation::Put(_));
+        let Some(outputs) = outputs else {
+            let Some(id) = self.terms.iter().position(needs_destination) else { return Ok(inputs.into()) };
+            return Err(self.terms[id].error(id, "it needs an existing destination".into()));
+        };
+        if !self.has_olds() {
+            return Ok(inputs.into());
+        }
+        let (wanted, given) = ([self.input_dtypes().len(), self.outputs.len()], [inputs.len(), outputs.len()]);
+        if wanted != given {
+            let reason = format!("the program has {wanted:?} inputs and outputs but was given {given:?}");
+            return Err(Error::Program { node: "the operands".into(), reason });
+        }
+        let source = |origin| match origin {
+            Origin::Input(index) => inputs[index].clone(),
+            Origin::Old(index) => outputs[index].clone(),
+        };
+        Ok(self.origins().map(source).collect())
     }
 
     /// The type of each output.
@@ -143,14 +207,6 @@ impl Program {
         self.terms
             .iter()
             .filter_map(|term| if let Operation::Reduce(_, over) = term.operation { Some(over) } else { None })
-    }
-
-    pub(crate) fn repeats_input(&self, input: NodeId) -> bool {
-        self.lowered
-            .kernel
-            .nodes
-            .iter()
-            .any(|node| matches!(node.step, Step::Shaped(Shaped::Repeat, _)) && node.args[0] == input)
     }
 
     pub(crate) fn check_trusted(&self) -> Result<()> {

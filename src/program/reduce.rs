@@ -111,96 +111,130 @@ impl Builder {
 }
 
 /// The groups of elements that a reduction takes: an axis such as `1`, neighbouring axes such as `1..3`, all axes
-/// (`..`), or [blocks](Self::blocks) or [tiles](Self::tiles).
+/// (`..`), or [blocks](Self::blocks) or [tiles](Self::tiles). A negative axis counts from the end, so `-1` is the last.
 ///
 /// A group's elements are numbered row-major by their indices, wherever they lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Over {
-    start: usize,
+    start: isize,
     /// `None` runs to the last axis.
-    end: Option<usize>,
+    end: Option<isize>,
     sides: Option<[usize; 2]>,
+}
+
+/// No tensor has an axis that does not fit.
+fn signed(axis: impl TryInto<isize>) -> isize {
+    axis.try_into().unwrap_or(isize::MAX)
 }
 
 impl Over {
     /// Runs of `len` elements along an axis. The last may be short.
-    pub const fn blocks(axis: usize, len: usize) -> Self {
-        Self { start: axis, end: Some(axis.saturating_add(1)), sides: Some([1, len]) }
+    pub fn blocks(axis: impl TryInto<isize>, len: usize) -> Self {
+        Self { sides: Some([1, len]), ..signed(axis).into() }
     }
 
     /// Boxes of `[height, width]` elements on an axis and the next one. Those at the edges may be smaller.
-    pub const fn tiles(axis: usize, sides: [usize; 2]) -> Self {
-        Self { start: axis, end: Some(axis.saturating_add(2)), sides: Some(sides) }
+    pub fn tiles(axis: impl TryInto<isize>, sides: [usize; 2]) -> Self {
+        let axis = signed(axis);
+        Self { sides: Some(sides), ..(axis..=axis.saturating_add(1)).into() }
     }
 
     /// Why it suits no tensor, if it does not.
     pub(super) fn check(self) -> Result<(), String> {
         match self {
             Self { sides: Some([0, _] | [_, 0]), .. } => Err("a group cannot be empty".into()),
-            Self { start, end: Some(end), .. } if end <= start => Err(format!("{self} names no axis")),
+            Self { start: ..0, end: Some(1..), .. } => Err(format!("{self} would run past the last axis")),
+            // From the front to a place counted from the end, only the rank can tell.
+            Self { start: 0.., end: Some(..0), .. } => Ok(()),
+            Self { start, end: Some(end), .. } if end <= start || end == 0 => Err(format!("{self} names no axis")),
             _ => Ok(()),
         }
     }
 
     /// Its axes among the last `rank` of `all`, or `None` if a tensor of that rank lacks them.
     pub(super) fn within(self, rank: usize, all: usize) -> Option<Grouping> {
-        let (end, added) = (self.end.unwrap_or(rank), all - rank);
+        let place = |axis: isize| usize::try_from(axis).ok().or_else(|| rank.checked_add_signed(axis));
+        let (start, end, added) = (place(self.start)?, self.end.map_or(Some(rank), place)?, all - rank);
         let sides = self.sides.map(|sides| sides.map(|side| side.min(WHOLE)));
-        (end <= rank && self.start < end.max(1)).then(|| Grouping { axes: self.start + added..end + added, sides })
+        let has_them = end <= rank && (start < end || self == Self::from(..));
+        has_them.then(|| Grouping { axes: start + added..end + added, sides })
     }
 
     /// The fewest axes that a tensor needs.
     pub(crate) fn least_rank(self) -> usize {
-        self.end.unwrap_or(self.start.saturating_add(1))
+        let start = self.start.unsigned_abs();
+        match self.end.unwrap_or(0) {
+            _ if self.start < 0 => start,
+            end @ 1.. => end.unsigned_abs(),
+            end => (start + 1).saturating_add(end.unsigned_abs()),
+        }
+    }
+
+    pub(super) fn has_sides(self) -> bool {
+        self.sides.is_some()
+    }
+
+    fn is_one_axis(self) -> bool {
+        self.end == Self::from(self.start).end
     }
 
     /// The first axis, the end of the axes or nothing, and then a block's length or a tile's sides.
     #[cfg(feature = "serde")]
     pub(super) fn to_options(self) -> Vec<String> {
-        let sides = self.sides.iter().flatten().skip(usize::from(self.least_rank() - self.start == 1));
+        let sides = self.sides.iter().flatten().skip(usize::from(self.is_one_axis()));
         let axes = [self.start.to_string(), self.end.map_or(String::new(), |end| end.to_string())];
         axes.into_iter().chain(sides.map(usize::to_string)).collect()
     }
 
     #[cfg(feature = "serde")]
     pub(super) fn from_options(options: &[String]) -> Result<Self, Box<dyn std::error::Error>> {
-        let over = match options {
-            [start, end] if end.is_empty() => (start.parse()?..).into(),
-            [start, end] => (start.parse()?..end.parse()?).into(),
-            [start, _, len] => Self::blocks(start.parse()?, len.parse()?),
-            [start, _, height, width] => Self::tiles(start.parse()?, [height.parse()?, width.parse()?]),
-            _ => return Err(format!("the options {options:?} name no groups").into()),
+        let no_groups = || format!("the options {options:?} name no groups").into();
+        let [start, end, sides @ ..] = options else { return Err(no_groups()) };
+        let (start, end) = (start.parse::<isize>()?, (!end.is_empty()).then(|| end.parse()).transpose()?);
+        let over = match sides {
+            [] => Self { start, end, sides: None },
+            [len] => Self::blocks(start, len.parse()?),
+            [height, width] => Self::tiles(start, [height.parse()?, width.parse()?]),
+            _ => return Err(no_groups()),
         };
-        if over.end != (!options[1].is_empty()).then(|| options[1].parse()).transpose()? {
+        if over.end != end {
             return Err(format!("the options {options:?} need one side for each axis").into());
         }
         Ok(over)
     }
 }
 
-impl From<usize> for Over {
-    fn from(axis: usize) -> Self {
-        (axis..=axis).into()
-    }
+/// `i32` is the type that Rust gives a bare literal.
+macro_rules! axes {
+    ($($axis:ty),*) => {$(
+        impl From<$axis> for Over {
+            fn from(axis: $axis) -> Self {
+                (axis..=axis).into()
+            }
+        }
+
+        impl From<Range<$axis>> for Over {
+            fn from(axes: Range<$axis>) -> Self {
+                Self { start: signed(axes.start), end: Some(signed(axes.end)), sides: None }
+            }
+        }
+
+        impl From<RangeInclusive<$axis>> for Over {
+            fn from(axes: RangeInclusive<$axis>) -> Self {
+                let end = signed(*axes.end()).saturating_add(1);
+                Self { start: signed(*axes.start()), end: (end != 0).then_some(end), sides: None }
+            }
+        }
+
+        impl From<RangeFrom<$axis>> for Over {
+            fn from(axes: RangeFrom<$axis>) -> Self {
+                Self { start: signed(axes.start), end: None, sides: None }
+            }
+        }
+    )*};
 }
 
-impl From<Range<usize>> for Over {
-    fn from(axes: Range<usize>) -> Self {
-        Self { start: axes.start, end: Some(axes.end), sides: None }
-    }
-}
-
-impl From<RangeInclusive<usize>> for Over {
-    fn from(axes: RangeInclusive<usize>) -> Self {
-        (*axes.start()..axes.end().saturating_add(1)).into()
-    }
-}
-
-impl From<RangeFrom<usize>> for Over {
-    fn from(axes: RangeFrom<usize>) -> Self {
-        Self { start: axes.start, end: None, sides: None }
-    }
-}
+axes!(usize, isize, i32);
 
 impl From<RangeFull> for Over {
     fn from(_: RangeFull) -> Self {
@@ -211,14 +245,13 @@ impl From<RangeFull> for Over {
 impl fmt::Display for Over {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { start, end, sides } = *self;
-        let is_one_axis = end == start.checked_add(1);
-        match (end, sides) {
-            (None, _) if start == 0 => write!(f, "all axes"),
-            (None, _) => write!(f, "axes {start}.."),
-            (_, None) if is_one_axis => write!(f, "axis {start}"),
-            (Some(end), None) => write!(f, "axes {start}..{end}"),
-            (_, Some([_, len])) if is_one_axis => write!(f, "blocks of {len} on axis {start}"),
-            (Some(end), Some([height, width])) => write!(f, "tiles of {height}×{width} on axes {start}..{end}"),
+        let end = end.map_or(String::new(), |end| end.to_string());
+        match sides {
+            None if *self == Self::from(..) => write!(f, "all axes"),
+            None if self.is_one_axis() => write!(f, "axis {start}"),
+            None => write!(f, "axes {start}..{end}"),
+            Some([_, len]) if self.is_one_axis() => write!(f, "blocks of {len} on axis {start}"),
+            Some([height, width]) => write!(f, "tiles of {height}×{width} on axes {start}..{end}"),
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Version 1 is `{version, nodes: [{op, dtype, args, options}], outputs}`. The options are strings: an input's index,
 //! a scalar's bits in hexadecimal, a cast's rounding and overflow, a stochastic cast's overflow, a custom operation's code,
-//! the groups of a reduction or a repeat.
+//! the groups of a reduction, a repeat or an index, the output of an `old`, the axis of a `take` or a `put`.
 
 use super::{Composite, Op, Operation, Over, Primitive, Program, Reduction, Term};
 use crate::error::{Error, Result};
@@ -41,12 +41,14 @@ fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::E
 impl StoredNode {
     fn new(term: &Term) -> Self {
         let options = match &term.operation {
-            Operation::Input(index) => vec![index.to_string()],
+            Operation::Input(number) | Operation::Old(number) | Operation::Take(number) | Operation::Put(number) => {
+                vec![number.to_string()]
+            }
             Operation::Scalar(bits) => vec![format!("{bits:x}")],
             Operation::Cast(round, overflow) => vec![round.to_string(), overflow.to_string()],
             Operation::StochasticCast(overflow) => vec![overflow.to_string()],
             Operation::Custom(code) => vec![code.to_string()],
-            Operation::Reduce(_, over) | Operation::Repeat(over) => over.to_options(),
+            Operation::Reduce(_, over) | Operation::Repeat(over) | Operation::Index(over) => over.to_options(),
             Operation::Reinterpret | Operation::Op(_) => Vec::new(),
         };
         Self { op: term.operation.name().into(), dtype: term.dtype.to_string(), args: term.args.to_vec(), options }
@@ -56,6 +58,9 @@ impl StoredNode {
         let mut ops = Primitive::ALL.iter().map(|&op| Op::from(op)).chain(Composite::ALL.iter().map(|&op| op.into()));
         let operation = match (self.op.as_str(), &self.options[..]) {
             ("input", [index]) => Operation::Input(index.parse()?),
+            ("old", [index]) => Operation::Old(index.parse()?),
+            ("take", [axis]) => Operation::Take(axis.parse()?),
+            ("put", [axis]) => Operation::Put(axis.parse()?),
             ("scalar", [bits]) => Operation::Scalar(u64::from_str_radix(bits, 16)?),
             ("cast", [round, overflow]) => Operation::Cast(round.parse()?, overflow.parse()?),
             ("stochastic_cast", [overflow]) => Operation::StochasticCast(overflow.parse()?),
@@ -65,6 +70,7 @@ impl StoredNode {
                 ops.find(|op| op.is_public() && op.signature().name == name)
                     .ok_or("no such operation without options")?,
             ),
+            ("index", options) => Operation::Index(Over::from_options(options)?),
             ("repeat", options) => Operation::Repeat(Over::from_options(options)?),
             (name, options) => match Reduction::ALL.into_iter().find(|how| how.name() == name) {
                 Some(how) => Operation::Reduce(how, Over::from_options(options)?),

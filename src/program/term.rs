@@ -16,6 +16,8 @@ pub(crate) struct Term {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Operation {
     Input(usize),
+    /// What the destination of this output held.
+    Old(usize),
     Scalar(u64),
     Cast(Round, Overflow),
     /// Takes the value, then a seed and an offset, which are `u64` and of rank 0.
@@ -26,12 +28,19 @@ pub(crate) enum Operation {
     Reduce(Reduction, Over),
     /// Of an input.
     Repeat(Over),
+    /// Each element's number in its group. It reads only its argument's shape.
+    Index(Over),
+    /// The rows of an input that its second argument names, along this axis.
+    Take(usize),
+    /// An output that goes to such rows of its destination.
+    Put(usize),
 }
 
 impl Operation {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Input(_) => "input",
+            Self::Old(_) => "old",
             Self::Scalar(_) => "scalar",
             Self::Cast(..) => "cast",
             Self::StochasticCast(_) => "stochastic_cast",
@@ -40,7 +49,15 @@ impl Operation {
             Self::Custom(_) => "custom",
             Self::Reduce(how, _) => how.name(),
             Self::Repeat(_) => "repeat",
+            Self::Index(_) => "index",
+            Self::Take(_) => "take",
+            Self::Put(_) => "put",
         }
+    }
+
+    /// Whether its elements are a tensor's.
+    pub fn is_stored(&self) -> bool {
+        matches!(self, Self::Input(_) | Self::Old(_))
     }
 }
 
@@ -51,7 +68,11 @@ impl Term {
             earlier.get(id as usize).map(|term| term.dtype).ok_or_else(|| format!("%{id} is not an earlier node"))
         };
         let args = self.args.iter().map(dtype_of).collect::<Result<smallvec::SmallVec<[DType; 8]>, _>>()?;
+        let operation_of = |arg: usize| &earlier[self.args[arg] as usize].operation;
         match (&self.operation, &args[..]) {
+            _ if (0..args.len()).any(|arg| matches!(operation_of(arg), Operation::Put(_))) => {
+                Err("`put` must be the last step of an output".into())
+            }
             (&Operation::Scalar(bits), []) if bits != self.dtype.canonical(bits) => {
                 Err(format!("{bits:#x} is not a {} bit pattern", self.dtype))
             }
@@ -65,12 +86,23 @@ impl Term {
                 Some(result) if result != self.dtype => Err(format!("the result is {result}, not {}", self.dtype)),
                 Some(_) => over.check(),
             },
-            (&Operation::Repeat(over), &[from]) => match earlier[self.args[0] as usize].operation {
-                Operation::Input(_) if from == self.dtype => over.check(),
-                Operation::Input(_) => Err(format!("the result is {from}, not {}", self.dtype)),
+            (Operation::Index(over), [_]) if over.has_sides() => Err("only whole axes have an index".into()),
+            (Operation::Index(over), [_]) if self.dtype == DType::I64 => over.check(),
+            (Operation::Repeat(_) | Operation::Take(_) | Operation::Put(_), &[from, ..]) if from != self.dtype => {
+                Err(format!("the result is {from}, not {}", self.dtype))
+            }
+            (&Operation::Repeat(over), [_]) => match operation_of(0) {
+                source if source.is_stored() || matches!(source, Operation::Take(_)) => over.check(),
                 _ => Err("only a tensor or an input repeats; repeat it first, and compute after".into()),
             },
-            (Operation::Input(_) | Operation::Scalar(_), [])
+            (Operation::Take(_) | Operation::Put(_), [_, indices]) if !indices.is_integer() => {
+                Err(format!("the indices are {indices}; cast them to an integer type"))
+            }
+            (Operation::Take(_), [_, _]) if !operation_of(0).is_stored() => {
+                Err("rows are taken from a tensor or an input; take them first, and compute after".into())
+            }
+            (Operation::Input(_) | Operation::Old(_) | Operation::Scalar(_), [])
+            | (Operation::Take(_) | Operation::Put(_), [_, _])
             | (Operation::Cast(..) | Operation::Reinterpret, [_])
             | (Operation::StochasticCast(_), [_, DType::U64, DType::U64])
             | (Operation::Custom(_), _) => Ok(()),
@@ -118,6 +150,7 @@ impl fmt::Display for Term {
         let mut details: Vec<_> = self.args.iter().map(|id| format!("%{id}")).collect();
         let (round, overflow) = match self.operation {
             Operation::Input(index) => return write!(f, "input {index}"),
+            Operation::Old(index) => return write!(f, "old {index}"),
             Operation::Scalar(bits) => return write!(f, "{}", Number::from_bits(self.dtype, bits)),
             Operation::Cast(round, overflow) => (round, overflow),
             Operation::StochasticCast(overflow) => (Round::Default, overflow),
@@ -127,7 +160,10 @@ impl fmt::Display for Term {
         details.extend((overflow != Overflow::Default).then(|| format!("overflow {overflow}")));
         match &self.operation {
             Operation::Custom(code) => details.push(format!("{code:?}")),
-            Operation::Reduce(_, over) | Operation::Repeat(over) => details.push(format!("over {over}")),
+            Operation::Reduce(_, over) | Operation::Repeat(over) | Operation::Index(over) => {
+                details.push(format!("over {over}"))
+            }
+            Operation::Take(axis) | Operation::Put(axis) => details.push(format!("axis {axis}")),
             _ => {}
         }
         write!(f, "{}({})", self.operation.name(), List(&details))

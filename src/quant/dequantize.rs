@@ -2,7 +2,7 @@
 
 use super::quantized::{Quantized, check_destination};
 use super::recipe::Encoding;
-use super::scheme::Group;
+use super::scheme::{Group, Scheme};
 use crate::dtype::{DType, Element};
 use crate::error::Result;
 use crate::expr::Expr;
@@ -29,9 +29,9 @@ impl<'a> Quantized<'a> {
         }
         let encoding = Encoding {
             elements: self.elements().lazy(),
-            scales: self.by_group(self.scales()),
+            scales: by_group(self.scheme(), self.shape(), self.scales()),
             tensor_scale: self.tensor_scale().map(uniform),
-            zero_points: self.zero_points().map(|points| self.by_group(points)),
+            zero_points: self.zero_points().map(|points| by_group(self.scheme(), self.shape(), points)),
         };
         encoding.decode()
     }
@@ -51,26 +51,25 @@ impl<'a> Quantized<'a> {
         check_destination(self.shape(), destination.shape())?;
         self.lazy().cast_to(destination.dtype(), Mode::new()).eval_into(&mut destination.view_mut().into_dyn())
     }
+}
 
-    /// The scales or the zero points, each repeated over its group.
-    pub(super) fn by_group(&self, part: &TensorView<'a, Dyn>) -> Expr<'a, Dyn> {
-        let (scheme, shape) = (self.scheme(), self.shape());
-        let repeated = || {
-            let over = scheme.over(shape)?;
-            let values = match scheme.group() {
-                Group::Tensor => return Ok(uniform(part)),
-                Group::Channel => {
-                    let along = |axis| if axis + 1 == over.least_rank() { shape[axis] } else { 1 };
-                    part.reshape_view((0..shape.len()).map(along).collect::<Dims<_>>())?.lazy()
-                }
-                _ => scheme
-                    .swizzled_placement(shape, &part.raw)?
-                    .map_or_else(|| part.lazy(), |it| Expr::swizzled(part, it)),
-            };
-            Ok(values.repeat(over))
+/// The scales or the zero points of elements of this shape, each repeated over its group.
+pub(super) fn by_group<'a>(scheme: Scheme, shape: &[usize], part: &TensorView<'a, Dyn>) -> Expr<'a, Dyn> {
+    let repeated = || {
+        let over = scheme.over(shape)?;
+        let values = match scheme.group() {
+            Group::Tensor => return Ok(uniform(part)),
+            Group::Channel => {
+                let along = |axis| if axis + 1 == over.least_rank() { shape[axis] } else { 1 };
+                part.reshape_view((0..shape.len()).map(along).collect::<Dims<_>>())?.lazy()
+            }
+            _ => {
+                scheme.swizzled_placement(shape, &part.raw)?.map_or_else(|| part.lazy(), |it| Expr::swizzled(part, it))
+            }
         };
-        repeated().unwrap_or_else(|error| Expr::failed(part.dtype(), error))
-    }
+        Ok(values.repeat(over))
+    };
+    repeated().unwrap_or_else(|error| Expr::failed(part.dtype(), error))
 }
 
 /// The one element of a tensor, as a value that all elements share.

@@ -14,13 +14,16 @@
 //! ```
 
 mod dequantize;
+mod pass;
 mod prepare;
 mod quantize;
 mod quantized;
 mod recipe;
 mod scheme;
 mod swizzle;
+mod target;
 mod task;
 
 pub use quantized::{Parts, Quantized};
 pub use scheme::{Group, ScaleRule, Scheme};
+pub use target::{PartsMut, QuantizedMut, Target};

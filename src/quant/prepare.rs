@@ -53,7 +53,8 @@ impl<T: Kind> Expr<'_, T> {
                 }
                 let longest = |plan: &Plan| plan.group_shape().map_or(0, |[height, width]| height * width);
                 let segment_len = |_: &Kernel, plan: &Plan| (longest(plan) > SAMPLE_LEN).then_some(SAMPLE_LEN);
-                let spread = task.may_spread(&program).then_some(Options { segment_len: &segment_len, raised: None });
+                let spread =
+                    task.may_spread(&program).then_some(Options { segment_len: &segment_len, ..Options::WHOLE_GROUPS });
                 for options in spread.into_iter().chain([Options::WHOLE_GROUPS]) {
                     passes.extend(
                         program.cut(inputs.to_vec(), &outputs, Options { raised: task.raised(), ..options })?.passes,

@@ -1,11 +1,11 @@
 //! The quantising methods of tensors and expressions.
 
 use super::quantized::{Parts, Quantized, allocate, check_destination, check_dtype, check_single};
-use super::recipe::encode_affine;
 use super::scheme::{Family, Group, Scheme};
-use super::task::{Task, as_single};
-use crate::error::{Error, Result};
-use crate::expr::Expr;
+use super::target::{Lent, Target};
+use super::task::Task;
+use crate::error::Result;
+use crate::expr::{Expr, Pass};
 use crate::layout::shape_error;
 use crate::tensor::kind::Kind;
 use crate::tensor::{Device, Dyn, Operand, TensorView, TensorViewMut};
@@ -17,7 +17,7 @@ impl<T: Kind> TensorView<'_, T> {
     }
 
     /// See [`Expr::quantize_into`].
-    pub fn quantize_into(&self, destination: &mut Quantized<'_>) -> Result<()> {
+    pub fn quantize_into(&self, destination: &mut impl Target) -> Result<()> {
         self.lazy().quantize_into(destination)
     }
 }
@@ -34,26 +34,15 @@ impl<T: Kind> Expr<'_, T> {
     /// scales and zero points.
     ///
     /// It allocates no device memory and waits for nothing, so a CUDA graph can capture it. It fails while another
-    /// tensor shares one of the destination's buffers.
-    pub fn quantize_into(&self, destination: &mut Quantized<'_>) -> Result<()> {
-        let scheme = destination.scheme();
-        if scheme.family != Family::Affine {
-            return write_scaled(&self.cast(), None, destination);
+    /// tensor shares one of the destination's buffers. For buffers of your own, see [`QuantizedMut`](super::QuantizedMut).
+    pub fn quantize_into(&self, destination: &mut impl Target) -> Result<()> {
+        let lent = destination.lend()?;
+        if lent.scheme.family != Family::Affine {
+            return write_scaled(&self.cast(), None, lent);
         }
-        if destination.is_blank {
-            return Err(scheme.refusal(
-                "`Quantized::zeros` has no scales to divide by; give yours with `quantize_affine` or `from_parts`, \
-                 or have them found by `Scheme::int` or `Scheme::int_with_zero_points`",
-            ));
-        }
-        check_destination(&self.flatten()?.shape()?, destination.shape())?;
-        if destination.elements().is_empty() {
-            return destination.parts.elements.view_mut().map(drop);
-        }
-        let scales = destination.by_group(destination.scales());
-        let zero_points = destination.zero_points().map(|points| destination.by_group(points));
-        let elements = encode_affine(self.clone().into_dyn(), scales, zero_points, scheme.element());
-        elements.eval_into(&mut destination.parts.elements.view_mut()?)
+        let mut pass = Pass::new();
+        pass.add_parts(lent, self.clone().into_dyn(), None)?;
+        pass.run()
     }
 
     /// ONNX's `QuantizeLinear`: `round(x / scale) + zero point`, with ties to even, saturating. NaN gives 0.
@@ -114,8 +103,8 @@ impl<T: Kind> Expr<'_, T> {
     }
 
     /// [`quantize_with_peak`](Self::quantize_with_peak) in the manner of [`quantize_into`](Self::quantize_into).
-    pub fn quantize_with_peak_into(&self, peak: &TensorView<'_, f32>, destination: &mut Quantized<'_>) -> Result<()> {
-        write_scaled(&self.cast(), Some(peak), destination)
+    pub fn quantize_with_peak_into(&self, peak: &TensorView<'_, f32>, destination: &mut impl Target) -> Result<()> {
+        write_scaled(&self.cast(), Some(peak), destination.lend()?)
     }
 
     /// The cast of fp8 training with delayed scaling. From one read, it:
@@ -170,49 +159,27 @@ impl<T: Kind> Expr<'_, T> {
         let flattened = self.flatten()?;
         let device = flattened.tensors.first().map_or_else(Device::cpu, |tensor| tensor.raw.device.clone());
         let mut result = Quantized::allocate(scheme, &flattened.shape()?, &device)?;
-        write_scaled(&self.cast(), peak, &mut result).map(|()| result)
+        write_scaled(&self.cast(), peak, result.lend()?).map(|()| result)
     }
 }
 
-fn write_scaled(
-    x: &Expr<'_, f32>,
-    given_peak: Option<&TensorView<'_, f32>>,
-    destination: &mut Quantized<'_>,
-) -> Result<()> {
-    let (scheme, device, shape) = (destination.scheme(), destination.device().clone(), destination.shape().to_vec());
+fn write_scaled(x: &Expr<'_, f32>, given_peak: Option<&TensorView<'_, f32>>, lent: Lent<'_>) -> Result<()> {
+    let Lent { scheme, raws, swizzled, needs_clearing, peak, .. } = lent;
+    let (device, shape) = (&raws[0].device, raws[0].layout.shape());
     scheme.check_finds_scales()?;
     if let Some(peak) = given_peak {
         scheme.check_needs_peak()?;
         check_single("use a peak of", &peak.raw)?;
     }
     let source = x.flatten()?;
-    check_destination(&source.shape()?, &shape)?;
+    check_destination(&source.shape()?, shape)?;
     let sources = source.tensors.iter().map(|tensor| tensor.raw).chain(given_peak.map(|peak| &peak.raw));
     sources.into_iter().try_for_each(|raw| device.check_same(&raw.device))?;
 
-    let Quantized { parts: Parts { elements, scales, tensor_scale, zero_points }, peak, is_blank, .. } = destination;
-    check_dtype(scheme.scale_dtype(), scales.dtype())?;
-    let mut views = vec![elements.view_mut()?, scales.view_mut()?];
-    views.extend(tensor_scale.as_mut().map(|scale| Ok::<_, Error>(scale.view_mut()?.into_dyn())).transpose()?);
-    views.extend(zero_points.as_mut().map(TensorView::view_mut).transpose()?);
-    views.iter().try_for_each(|view| view.raw.layout.check_writable())?;
-    if views[0].raw.bits != scheme.element().packed_bits() {
-        let reason = "their 4-bit elements are not packed two to a byte";
-        return Err(Error::Storage { action: "quantise into these tensors", reason });
-    }
-    let is_single =
-        |index: usize| index > 0 && (scheme.group() == Group::Tensor || (index == 2 && scheme.needs_peak()));
-    let fitted = |(index, view): (usize, &TensorViewMut<'_, Dyn>)| match is_single(index) {
-        true => as_single(&view.raw, shape.len()).map(|raw| raw.layout),
-        false => Ok(view.raw.layout.clone()),
-    };
-    let layouts = views.iter().enumerate().map(fitted).collect::<Result<Vec<_>>>()?;
-    let raws: Vec<_> = views.iter().zip(layouts).map(|(view, layout)| view.raw.with_layout(layout)).collect();
-    let swizzled = scheme.swizzled_placement(&shape, &raws[1])?;
     let mut outputs: Vec<_> = raws.iter().map(Operand::from).collect();
     outputs[1].swizzled = swizzled.as_ref();
 
-    let mut own_peak = peak.as_mut().filter(|_| given_peak.is_none()).map(TensorView::view_mut).transpose()?;
+    let mut own_peak = peak.filter(|_| given_peak.is_none()).map(TensorView::view_mut).transpose()?;
     if let Some(peak) = &mut own_peak {
         // SAFETY: a mutable view is exclusive.
         unsafe { peak.raw.clear()? };
@@ -221,7 +188,7 @@ fn write_scaled(
     let own_peak = own_peak.as_ref().map(TensorViewMut::view);
     // SAFETY: mutable views are exclusive, and the parts' types and shapes were checked when they were put together.
     unsafe {
-        if !*is_blank && swizzled.as_ref().is_some_and(|plain| plain.layout.len() < raws[1].layout.len()) {
+        if needs_clearing {
             raws[1].clear()?;
         }
         Task::Encode(scheme).write(x, source, given_peak.or(own_peak.as_ref()), &outputs)

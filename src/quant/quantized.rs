@@ -67,11 +67,8 @@ impl Quantized<'static> {
     /// An affine scheme's cannot be one, because it has no scales to divide by.
     pub fn zeros(scheme: Scheme, shape: impl AsRef<[usize]>, device: &Device) -> Result<Self> {
         let new = Self::allocate(scheme, shape.as_ref(), device)?;
-        for raw in new.parts.raws() {
-            let bytes = Raw { dtype: DType::U8, bits: 8, ..raw.with_layout(Layout::flat(raw.memory().bytes)) };
-            // SAFETY: the buffer is new, and this is all of it.
-            unsafe { bytes.clear()? };
-        }
+        // SAFETY: the buffers are new.
+        new.parts.raws().try_for_each(|raw| unsafe { raw.clear_buffer() })?;
         Ok(Self { is_blank: true, ..new })
     }
 
@@ -98,38 +95,13 @@ impl<'a> Quantized<'a> {
     pub fn from_parts(scheme: Scheme, parts: Parts<'a>) -> Result<Self> {
         let device = parts.elements.device();
         parts.raws().try_for_each(|raw| device.check_same(&raw.device))?;
-        let wanted = scheme.scale_shape(parts.elements.shape())?;
-        let check_shape = |action, part: &TensorView<'_, Dyn>| {
-            if part.shape() == wanted || (scheme.group() == Group::Tensor && part.len() == 1) {
-                return Ok(());
-            }
-            let reason = format!("{scheme} needs {wanted:?} for elements of shape {:?}", parts.elements.shape());
-            Err(shape_error(action, part.shape(), reason))
-        };
+        scheme.check_by_group(parts.elements.shape(), &parts.scales, parts.zero_points.as_ref())?;
         check_dtype(scheme.element(), parts.elements.dtype())?;
-        check_shape("use scales of", &parts.scales)?;
-        let (widened, found) = (scheme.scale_dtype() == DType::F32, parts.scales.dtype());
-        if !(widened && found.is_float() && found.bits() < 32) {
-            check_dtype(scheme.scale_dtype(), found)?;
-        }
         match (&parts.tensor_scale, scheme.family == Family::Nvfp4) {
             (Some(scale), true) => check_single("use a tensor scale of", &scale.raw)?,
             (None, true) => return Err(scheme.refusal("it needs a tensor scale; add one with `with_tensor_scale`")),
             (Some(_), false) => return Err(scheme.refusal("only NVFP4 has a tensor scale")),
             (None, false) => {}
-        }
-        match (&parts.zero_points, scheme.family) {
-            (Some(zero_points), Family::Affine | Family::Asymmetric) => {
-                check_dtype(scheme.element(), zero_points.dtype())?;
-                check_shape("use zero points of", zero_points)?;
-            }
-            (Some(_), _) => {
-                return Err(scheme.refusal("only affine schemes and `int_with_zero_points` have zero points"));
-            }
-            (None, Family::Asymmetric) => {
-                return Err(scheme.refusal("it needs zero points; add them with `with_zero_points`"));
-            }
-            (None, _) => {}
         }
         let peak = scheme.needs_peak().then(|| allocate(device, DType::F32, &[])).transpose()?;
         Ok(Self { scheme, parts, peak, is_blank: false })
@@ -184,6 +156,38 @@ impl<'a> Quantized<'a> {
             zero_points: self.zero_points().map(|points| points.to_device(device)).transpose()?,
         };
         Ok(Quantized { is_blank: self.is_blank, ..Quantized::from_parts(self.scheme, parts)? })
+    }
+}
+
+impl Scheme {
+    /// Checks the scales and the zero points of elements of this shape.
+    pub(super) fn check_by_group(
+        self,
+        shape: &[usize],
+        scales: &TensorView<'_, Dyn>,
+        zero_points: Option<&TensorView<'_, Dyn>>,
+    ) -> Result<()> {
+        let wanted = self.scale_shape(shape)?;
+        let check_shape = |action, part: &TensorView<'_, Dyn>| {
+            if part.shape() == wanted || (self.group() == Group::Tensor && part.len() == 1) {
+                return Ok(());
+            }
+            Err(shape_error(action, part.shape(), format!("{self} needs {wanted:?} for elements of shape {shape:?}")))
+        };
+        check_shape("use scales of", scales)?;
+        let (widened, found) = (self.scale_dtype() == DType::F32, scales.dtype());
+        if !(widened && found.is_float() && found.bits() < 32) {
+            check_dtype(self.scale_dtype(), found)?;
+        }
+        match (zero_points, self.family) {
+            (Some(zero_points), Family::Affine | Family::Asymmetric) => {
+                check_dtype(self.element(), zero_points.dtype())?;
+                check_shape("use zero points of", zero_points)
+            }
+            (Some(_), _) => Err(self.refusal("only affine schemes and `int_with_zero_points` have zero points")),
+            (None, Family::Asymmetric) => Err(self.refusal("it needs zero points; add them with `with_zero_points`")),
+            (None, _) => Ok(()),
+        }
     }
 }
 

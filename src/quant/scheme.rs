@@ -3,7 +3,7 @@
 use super::swizzle::Padding;
 use crate::dtype::DType;
 use crate::error::{Error, List, Result};
-use crate::layout::{element_count, shape_error};
+use crate::layout::{Layout, element_count, shape_error};
 use crate::program::{Over, Placement};
 use crate::tensor::Raw;
 use std::fmt;
@@ -247,8 +247,12 @@ impl Scheme {
 
     /// If the scheme is swizzled: where each group's scale lies in `scales`, for elements of this shape.
     pub(super) fn swizzled_placement(self, shape: &[usize], scales: &Raw<'_>) -> Result<Option<Placement>> {
+        self.swizzled_within(shape, scales.dtype, &scales.layout)
+    }
+
+    pub(super) fn swizzled_within(self, shape: &[usize], dtype: DType, scales: &Layout) -> Result<Option<Placement>> {
         let Some(padding) = self.padding else { return Ok(None) };
-        padding.placement(&self.plain_scale_shape(shape)?, self.over(shape)?.least_rank() - 1, scales).map(Some)
+        padding.placement(&self.plain_scale_shape(shape)?, self.over(shape)?.least_rank() - 1, dtype, scales).map(Some)
     }
 
     /// Before any swizzle.

@@ -1,10 +1,10 @@
 //! Scales in cuBLASLt's order: a matrix with a column for each block, padded to whole tiles.
 
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::{Dims, Layout};
 use crate::plan::Swizzle;
 use crate::program::Placement;
-use crate::tensor::Raw;
 
 /// What is padded to whole tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,14 +35,14 @@ impl Padding {
     }
 
     /// Where each scale of this plain shape lies in `scales`, which has the stored one.
-    pub fn placement(self, counts: &[usize], axis: usize, scales: &Raw<'_>) -> Result<Placement> {
+    pub fn placement(self, counts: &[usize], axis: usize, dtype: DType, scales: &Layout) -> Result<Placement> {
         let pitch = counts[axis].next_power_of_two();
         let step = |rows: &usize| rows.saturating_mul(pitch).min(isize::MAX as usize) as isize;
         let mut steps: Dims<_> = self.rows(counts, axis).0.iter().map(step).collect();
         steps[axis] = 1;
-        let strides = std::array::from_fn(|axis| scales.layout.strides()[axis]);
-        let swizzle = Swizzle { shift: pitch.ilog2(), offset: scales.layout.offset(), strides };
+        let strides = std::array::from_fn(|axis| scales.strides()[axis]);
+        let swizzle = Swizzle { shift: pitch.ilog2(), offset: scales.offset(), strides };
         let layout = Layout::strided(counts, &steps, 0, usize::MAX)?;
-        Ok(Placement { swizzle: Some(swizzle), ..Placement::packed(scales.dtype, layout) })
+        Ok(Placement { swizzle: Some(swizzle), ..Placement::packed(dtype, layout) })
     }
 }

@@ -113,7 +113,7 @@ impl Task {
         let schedule = Rc::new(program.schedule(
             &tensors,
             outputs,
-            Options { segment_len: &segment_len, raised: self.raised() },
+            Options { segment_len: &segment_len, raised: self.raised(), ..Options::WHOLE_GROUPS },
         )?);
         // It must not depend on the device, nor on the given tensor being one of the source's too.
         if !may_spread && tensors.len() == inputs.len() {

@@ -52,6 +52,13 @@ impl Number {
         if let Repr::Typed(dtype, _) = self.0 { Some(dtype) } else { None }
     }
 
+    /// The bit pattern, if the number has this very type.
+    #[cfg(feature = "std")]
+    #[inline]
+    pub(crate) fn bits_if(self, dtype: DType) -> Option<u64> {
+        if let Repr::Typed(own, bits) = self.0 { (own == dtype).then_some(bits) } else { None }
+    }
+
     const fn exact(self) -> Exact {
         match self.0 {
             Repr::Typed(dtype, bits) => Exact::decode(bits, dtype),

@@ -1,6 +1,6 @@
 //! Tensors from and to Rust's vectors and slices.
 
-use super::{Device, DynTensor, Pass, Raw, Storage, Tensor, TensorView, TensorViewMut};
+use super::{Device, DynTensor, Elementwise, Raw, Storage, Tensor, TensorView, TensorViewMut};
 use crate::backend::{Memory, Place, cpu};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result};
@@ -20,7 +20,7 @@ impl<T: Element> Tensor<T> {
         if T::DTYPE.bits() > 4 {
             return Ok(Self::from_raw(raw));
         }
-        Ok(Self::from_raw(Pass::copy(&Kernel::copy(T::DTYPE), raw.clone()).run(&raw.layout)?.remove(0)))
+        Ok(Self::from_raw(Elementwise::copy(&Kernel::copy(T::DTYPE), raw.clone()).run(&raw.layout)?.remove(0)))
     }
 }
 
@@ -37,7 +37,7 @@ impl DynTensor {
         let as_bytes = Raw { dtype: DType::U8, bits: 8, ..raw.with_layout(Layout::flat(bytes.len())) };
         let source = TensorView::from_slice(bytes, [bytes.len()])?.raw;
         // SAFETY: the buffer is new, and `raw` is not used until the write is done.
-        unsafe { Pass::copy(&Kernel::copy(DType::U8), source).launch(&[&as_bytes])? };
+        unsafe { Elementwise::copy(&Kernel::copy(DType::U8), source).launch(&[&as_bytes])? };
         Ok(Self::from_raw(raw))
     }
 }
@@ -54,7 +54,7 @@ impl<'a, T: Element> TensorView<'a, T> {
         let mut elements = zeroed(self.len())?;
         let destination = TensorViewMut::from_slice(&mut elements, self.shape())?;
         // SAFETY: the vector is new.
-        unsafe { Pass::copy(&Kernel::copy(T::DTYPE), self.raw.clone()).deliver(&destination.raw)? };
+        unsafe { Elementwise::copy(&Kernel::copy(T::DTYPE), self.raw.clone()).deliver(&destination.raw)? };
         Ok(elements)
     }
 

@@ -7,9 +7,18 @@ use crate::{Element, I4, U4, bf16, f16};
 pub enum Dyn {}
 
 mod sealed {
-    pub trait Sealed {}
-    impl<T: crate::Element> Sealed for T {}
-    impl Sealed for super::Dyn {}
+    use crate::DType;
+
+    pub trait Sealed {
+        /// The type, if it is known at compile time.
+        const KNOWN: Option<DType>;
+    }
+    impl<T: crate::Element> Sealed for T {
+        const KNOWN: Option<DType> = Some(T::DTYPE);
+    }
+    impl Sealed for super::Dyn {
+        const KNOWN: Option<DType> = None;
+    }
 }
 
 /// An [`Element`], or [`Dyn`].
@@ -18,11 +27,11 @@ impl<T: Element> Kind for T {}
 impl Kind for Dyn {}
 
 macro_rules! family {
-    ($(#[$doc:meta])* $name:ident: $($member:ty),*) => {
+    ($(#[$doc:meta])* $name:ident $(in $wider:ident)?: $($member:ty),*) => {
         $(#[$doc])*
         ///
         /// For [`Dyn`] the check happens when the expression is evaluated.
-        pub trait $name: Kind {}
+        pub trait $name: Kind $(+ $wider)? {}
         impl $name for Dyn {}
         $(impl $name for $member {})*
     };
@@ -34,7 +43,7 @@ family! {
 }
 family! {
     /// The floats of 16 bits or more.
-    Float: f16, bf16, f32, f64
+    Float in Arithmetic: f16, bf16, f32, f64
 }
 family! {
     /// The integers.

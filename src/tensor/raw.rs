@@ -14,6 +14,7 @@ pub(crate) enum Storage<'a> {
 }
 
 impl Storage<'_> {
+    #[inline]
     fn memory(&self) -> Memory<'_> {
         match self {
             Self::Owned(buffer) => buffer.memory(),
@@ -31,8 +32,8 @@ pub(crate) struct Raw<'a> {
     /// The room that an element takes. A 4-bit type takes 8 in a caller's buffer of that type.
     pub bits: u32,
     pub layout: Layout,
-    /// The memory between the elements is someone else's, so no view may reach it.
-    pub has_foreign_gaps: bool,
+    /// The rest of the buffer is someone else's, so no view may reach it.
+    pub is_part: bool,
 }
 
 impl Raw<'static> {
@@ -49,13 +50,13 @@ impl Raw<'static> {
 
 impl<'a> Raw<'a> {
     pub fn new(storage: Storage<'a>, device: Device, dtype: DType, bits: u32, layout: Layout) -> Self {
-        Self { storage, device, dtype, bits, layout, has_foreign_gaps: false }
+        Self { storage, device, dtype, bits, layout, is_part: false }
     }
 
     /// Another library's view, which lends only its own elements.
     #[cfg(any(feature = "dlpack", feature = "ndarray"))]
     pub fn foreign(storage: Storage<'a>, device: Device, dtype: DType, bits: u32, layout: Layout) -> Self {
-        Self { has_foreign_gaps: !layout.is_dense(), ..Self::new(storage, device, dtype, bits, layout) }
+        Self { is_part: !layout.is_dense(), ..Self::new(storage, device, dtype, bits, layout) }
     }
 
     /// A row-major tensor over a whole buffer of Rust values, one per element.
@@ -64,6 +65,7 @@ impl<'a> Raw<'a> {
         Ok(Self::new(storage, device, dtype, 8 * dtype.size() as u32, layout))
     }
 
+    #[inline]
     pub fn memory(&self) -> Memory<'_> {
         self.storage.memory()
     }
@@ -112,10 +114,10 @@ impl<'a> Raw<'a> {
     }
 
     pub fn as_strided(&self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
-        if self.has_foreign_gaps {
+        if self.is_part {
             return Err(Error::Storage {
                 action: "apply raw strides",
-                reason: "the tensor does not own the gaps between its elements",
+                reason: "the rest of the tensor's buffer, with any gaps between its elements, is someone else's",
             });
         }
         self.reaching(shape, strides, offset)

@@ -1,11 +1,11 @@
 //! Running a program on tensors.
 
-use super::{Device, Dyn, DynTensor, Pass, Raw, TensorView, TensorViewMut};
+use super::{Device, Dyn, DynTensor, Elementwise, Raw, TensorView, TensorViewMut};
 use crate::backend::{Job, Memory};
 use crate::error::Result;
 use crate::layout::{Layout, Order, TensorSpec, shape_error};
 use crate::plan::Plan;
-use crate::program::{Extents, Kernel, Options, Placement, Program, Schedule, counts};
+use crate::program::{Extents, Kernel, Options, Origin, Placement, Planned, Program, Schedule, counts};
 use smallvec::SmallVec;
 
 /// A tensor as a program reads or writes it.
@@ -32,7 +32,7 @@ impl Operand<'_> {
         self.swizzled.cloned().unwrap_or_else(|| Placement { dtype, bits, layout: layout.clone(), swizzle: None })
     }
 
-    fn describe(&self) -> (crate::DType, Extents) {
+    pub(super) fn describe(&self) -> (crate::DType, Extents) {
         (self.raw.dtype, self.layout().shape().iter().map(|&len| len.into()).collect())
     }
 }
@@ -41,15 +41,29 @@ fn operands<'a>(tensors: &'a [TensorView<'_, Dyn>]) -> Vec<Operand<'a>> {
     tensors.iter().map(|tensor| (&tensor.raw).into()).collect()
 }
 
+/// All are on one device, and no output overlaps itself.
+pub(super) fn check_operands(inputs: &[Operand<'_>], outputs: &[Operand<'_>]) -> Result<()> {
+    inputs.iter().chain(outputs).try_for_each(|operand| outputs[0].raw.device.check_same(&operand.raw.device))?;
+    outputs.iter().try_for_each(|output| output.raw.layout.check_writable())
+}
+
+impl Device {
+    /// Lends what a cut must know of this device.
+    pub(crate) fn with_options<T>(&self, cut: impl FnOnce(Options<'_>) -> T) -> T {
+        let segment_len = |kernel: &Kernel, plan: &Plan| self.backend.segment_len(kernel, plan);
+        cut(Options { segment_len: &segment_len, store_bits: self.backend.store_bits(), raised: None })
+    }
+}
+
 impl Program {
     /// Runs into new tensors on the inputs' device.
     pub fn run(&self, inputs: &[TensorView<'_, Dyn>]) -> Result<Vec<DynTensor>> {
         Ok(self.evaluate(&operands(inputs), Order::Keep)?.into_iter().map(DynTensor::from_raw).collect())
     }
 
-    /// Runs into existing destinations, to which the results broadcast. Without reductions, they have one shape.
+    /// Runs into existing destinations, to which the results broadcast.
     pub fn run_into(&self, inputs: &[TensorView<'_, Dyn>], outputs: &mut [TensorViewMut<'_, Dyn>]) -> Result<()> {
-        let outputs: Vec<_> = outputs.iter().map(|output| &output.raw).collect();
+        let outputs: Vec<_> = outputs.iter().map(|output| (&output.raw).into()).collect();
         // SAFETY: mutable views are exclusive, and these are borrowed mutably.
         unsafe { self.write(&operands(inputs), &outputs) }
     }
@@ -59,9 +73,8 @@ impl Program {
     pub fn prepare(&self, device: &Device, inputs: &[TensorSpec], outputs: Option<&[TensorSpec]>) -> Result<()> {
         self.check_trusted()?;
         let kernel = &self.lowered.kernel;
-        if kernel.is_shaped() {
-            let segment_len = |kernel: &Kernel, plan: &Plan| device.backend.segment_len(kernel, plan);
-            let passes = self.possible_passes(inputs, outputs, Options { segment_len: &segment_len, raised: None })?;
+        if self.must_be_cut(outputs.unwrap_or_default().iter().map(|spec| (spec.dims(), spec.stored_bits()))) {
+            let passes = device.with_options(|options| self.possible_passes(inputs, outputs, options))?;
             return passes.iter().try_for_each(|pass| device.backend.prepare(&pass.kernel, &pass.plan));
         }
         for plan in self.plans(inputs, outputs)? {
@@ -69,7 +82,7 @@ impl Program {
                 device.backend.prepare(kernel, &plan)?;
                 continue;
             }
-            // Such outputs take a pass each; see `Pass::launch`.
+            // Such outputs take a pass each; see `Elementwise::launch`.
             for (index, output) in outputs.unwrap_or_default().iter().enumerate() {
                 let alone = self.only_output(index);
                 let plans = alone.plans(inputs, Some(std::slice::from_ref(output)))?;
@@ -80,14 +93,18 @@ impl Program {
     }
 
     /// The extents of each output.
-    pub(crate) fn result_extents(&self, inputs: &[Operand<'_>]) -> Result<Vec<Extents>> {
-        self.output_extents(inputs.iter().map(Operand::describe))
+    pub(crate) fn result_extents(
+        &self,
+        inputs: &[Operand<'_>],
+        outputs: Option<&[Operand<'_>]>,
+    ) -> Result<Vec<Extents>> {
+        self.output_extents(self.with_olds(inputs, outputs)?.iter().map(Operand::describe))
     }
 
     /// Runs into new tensors beside the inputs.
     pub(crate) fn evaluate(&self, inputs: &[Operand<'_>], order: Order<'_>) -> Result<Vec<Raw<'static>>> {
         if !self.lowered.kernel.is_shaped() {
-            let pass = self.bind(inputs, None)?;
+            let pass = self.elementwise(&self.with_olds(inputs, None)?, None)?;
             return pass.run(&pass.result_layout(order)?);
         }
         let device = inputs.first().map_or_else(Device::cpu, |input| input.raw.device.clone());
@@ -95,48 +112,51 @@ impl Program {
         let outputs = self.new_outputs(&inputs.iter().map(Operand::placement).collect::<Vec<_>>(), order)?;
         let outputs = outputs.into_iter().map(allocate).collect::<Result<Vec<_>>>()?;
         // SAFETY: the outputs are new.
-        unsafe { self.write(inputs, &outputs.iter().collect::<SmallVec<[_; 2]>>())? };
+        unsafe { self.write(inputs, &outputs.iter().map(Operand::from).collect::<SmallVec<[_; 2]>>())? };
         Ok(outputs)
     }
 
     /// # Safety
-    /// As for `Pass::launch`.
-    pub(crate) unsafe fn write(&self, inputs: &[Operand<'_>], outputs: &[&Raw<'_>]) -> Result<()> {
-        self.check_outputs(outputs.iter().map(|output| output.dtype))?;
-        if self.lowered.kernel.is_shaped() {
-            // SAFETY: passed on to the caller.
-            return unsafe { self.write_in_passes(inputs, outputs) };
+    /// The outputs must be writable, and nothing else may use them.
+    pub(crate) unsafe fn write(&self, inputs: &[Operand<'_>], outputs: &[Operand<'_>]) -> Result<()> {
+        self.check_outputs(outputs.iter().map(|output| output.raw.dtype))?;
+        if self.must_be_cut(outputs.iter().map(|output| (output.layout().shape(), output.raw.bits))) {
+            let schedule = outputs[0].raw.device.with_options(|options| self.schedule(inputs, outputs, options))?;
+            // SAFETY: it was cut for these operands, and the caller vouches for the outputs.
+            return unsafe { schedule.run(inputs, outputs) };
         }
-        let shape = outputs[0].layout.shape();
-        if let Some(other) = outputs.iter().find(|output| output.layout.shape() != shape) {
-            return Err(shape_error(
-                "write to",
-                other.layout.shape(),
-                format!("the first destination has shape {shape:?}"),
-            ));
-        }
-        // SAFETY: passed on to the caller.
-        unsafe { self.bind(inputs, Some(shape))?.launch(outputs) }
+        let pass = self.elementwise(&self.with_olds(inputs, Some(outputs))?, Some(outputs[0].layout().shape()))?;
+        // SAFETY: the caller vouches for the outputs. They have the pass's shape, so old values have their tracks.
+        unsafe { pass.launch(&outputs.iter().map(|output| output.raw).collect::<SmallVec<[_; 2]>>()) }
     }
 
-    /// # Safety
-    /// As for `Pass::launch`, and the outputs must have the program's types.
-    unsafe fn write_in_passes(&self, inputs: &[Operand<'_>], outputs: &[&Raw<'_>]) -> Result<()> {
-        if let [first, others @ ..] = inputs
-            && (first.raw.bits == 4 || self.repeats_input(0))
-            && first.raw.is_same_view(outputs[0])
-        {
-            // In place, one thread would read what another writes.
-            let copy = Kernel::copy(first.raw.dtype);
-            let old = Pass::copy(&copy, first.raw.clone()).run(&Layout::row_major(first.layout().shape())?)?;
-            // SAFETY: passed on to the caller.
-            return unsafe { self.write_in_passes(&[&[(&old[0]).into()], others].concat(), outputs) };
+    /// The passes that [`Self::write`] would run, to be run again. `None` for an elementwise program that takes no pass
+    /// or several.
+    pub(crate) fn writing_schedule(&self, inputs: &[Operand<'_>], outputs: &[Operand<'_>]) -> Result<Option<Schedule>> {
+        let (device, raws) = (&outputs[0].raw.device, outputs.iter().map(|output| output.raw));
+        self.check_outputs(raws.clone().map(|raw| raw.dtype))?;
+        if self.must_be_cut(outputs.iter().map(|output| (output.layout().shape(), output.raw.bits))) {
+            return device.with_options(|options| self.schedule(inputs, outputs, options)).map(Some);
         }
-        let segment_len = |kernel: &Kernel, plan: &Plan| outputs[0].device.backend.segment_len(kernel, plan);
-        let outputs: SmallVec<[Operand<'_>; 2]> = outputs.iter().map(|&output| output.into()).collect();
-        let schedule = self.schedule(inputs, &outputs, Options { segment_len: &segment_len, raised: None })?;
-        // SAFETY: it was cut for these operands, and the caller vouches for the outputs.
-        unsafe { schedule.run(inputs, &outputs) }
+        let pass = self.elementwise(&self.with_olds(inputs, Some(outputs))?, Some(outputs[0].layout().shape()))?;
+        let plan = pass.plan(&raws.collect::<SmallVec<[_; 2]>>())?;
+        let slot = |origin| match origin {
+            Origin::Input(index) => index,
+            Origin::Old(index) => inputs.len() + index,
+        };
+        Ok(plan.filter(|plan| plan.suits_stores_of(device.backend.store_bits())).map(|plan| {
+            let slots = self.origins().map(slot).chain((inputs.len()..).take(outputs.len())).collect();
+            let passes = vec![Planned { kernel: pass.kernel.clone(), plan, slots }];
+            let placements = inputs.iter().chain(outputs).map(Operand::placement).collect();
+            Schedule { passes, scalars: pass.scalars.into(), placements }
+        }))
+    }
+
+    /// Refuses the operands that [`Self::write`] would, and writes nothing.
+    pub(crate) fn check_writing(&self, inputs: &[Operand<'_>], outputs: &[Operand<'_>]) -> Result<()> {
+        self.check_outputs(outputs.iter().map(|output| output.raw.dtype))?;
+        self.schedule(inputs, outputs, Options::WHOLE_GROUPS)?;
+        check_operands(inputs, outputs)
     }
 
     /// Checks the operands, of which the outputs have the program's types, and cuts the program for them.
@@ -151,10 +171,14 @@ impl Program {
         self.cut(inputs.iter().map(Operand::placement).collect(), &destinations, options)
     }
 
-    /// For a program that need not be cut: checks the inputs and broadcasts them, to `shape` or else to the results'.
-    pub(crate) fn bind<'a>(&'a self, inputs: &[Operand<'a>], shape: Option<&[usize]>) -> Result<Pass<'a>> {
+    /// For a program that need not be cut: checks the kernel's inputs and broadcasts them, to `shape` or else to the results'.
+    pub(crate) fn elementwise<'a>(
+        &'a self,
+        inputs: &[Operand<'a>],
+        shape: Option<&[usize]>,
+    ) -> Result<Elementwise<'a>> {
         self.check_trusted()?;
-        let shapes = self.shapes(inputs.iter().map(Operand::describe))?;
+        let shapes = self.shapes(inputs.iter().map(Operand::describe), shape.is_none())?;
         let own = counts(&shapes.result);
         let shape = shape.unwrap_or(&own);
         if own.len() > shape.len()
@@ -166,7 +190,7 @@ impl Program {
         let inputs: Vec<_> = inputs.iter().map(broadcast).collect::<Result<_>>()?;
         inputs.iter().try_for_each(|input| inputs[0].device.check_same(&input.device))?;
         let (kernel, scalars) = (&self.lowered.kernel, &self.lowered.scalars);
-        Ok(Pass { kernel, scalars, inputs, positions: shapes.position_layouts(shape)?, shape: shape.into() })
+        Ok(Elementwise { kernel, scalars, inputs, positions: shapes.position_layouts(shape)?, shape: shape.into() })
     }
 }
 
@@ -174,11 +198,22 @@ impl Schedule {
     /// Takes scratch buffers if it needs any, and queues its passes on the first output's queue.
     ///
     /// # Safety
-    /// As for `Pass::launch`, and it must have been cut for the operands' placements.
+    /// As for `Program::write`, and it must have been cut for the operands' placements.
     pub(crate) unsafe fn run(&self, inputs: &[Operand<'_>], outputs: &[Operand<'_>]) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.run_with(&self.scalars, inputs, outputs) }
+    }
+
+    /// # Safety
+    /// As for `run`, and there must be as many scalars as its own.
+    pub(crate) unsafe fn run_with(
+        &self,
+        scalars: &[u64],
+        inputs: &[Operand<'_>],
+        outputs: &[Operand<'_>],
+    ) -> Result<()> {
         let device = &outputs[0].raw.device;
-        inputs.iter().chain(outputs).try_for_each(|operand| device.check_same(&operand.raw.device))?;
-        outputs.iter().try_for_each(|output| output.raw.layout.check_writable())?;
+        check_operands(inputs, outputs)?;
         let allocate = |scratch: &Placement| Raw::allocate(device, scratch.dtype, scratch.layout.clone());
         let scratch =
             self.placements[inputs.len() + outputs.len()..].iter().map(allocate).collect::<Result<Vec<_>>>()?;
@@ -187,7 +222,7 @@ impl Schedule {
         self.passes.iter().try_for_each(|pass| {
             log::trace!("{} on {device}: {}", pass.kernel, pass.plan);
             let memory: SmallVec<[Memory<'_>; 6]> = pass.slots.iter().map(|&slot| buffers[slot].memory()).collect();
-            let job = Job { kernel: &pass.kernel, scalars: &self.scalars, plan: &pass.plan, memory: &memory };
+            let job = Job { kernel: &pass.kernel, scalars, plan: &pass.plan, memory: &memory };
             // SAFETY: the cut keeps each track within its layout, and so within its memory, which is on this device.
             // No output overlaps itself, scratch is new, and the caller vouches for the rest.
             unsafe { device.backend.launch(&job) }

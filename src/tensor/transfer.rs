@@ -4,13 +4,13 @@
 //! the staging memory, so the data is touched once.
 
 use super::host::borrow_host;
-use super::{Device, Pass, Raw};
+use super::{Device, Elementwise, Raw};
 use crate::error::Result;
 use crate::layout::{Layout, Order};
 use crate::program::Kernel;
 use std::ops::Range;
 
-impl Pass<'_> {
+impl Elementwise<'_> {
     /// Runs a pass with one output into a new tensor on `device`.
     pub fn run_on(&self, device: &Device, layout: Layout) -> Result<Raw<'static>> {
         let output = Raw::allocate(device, self.kernel.node(self.kernel.outputs[0]).dtype, layout)?;
@@ -41,13 +41,13 @@ impl Pass<'_> {
             }
             let result = if is_ready { self.inputs[0].clone() } else { self.run(&output.layout)?.remove(0) };
             if output.device.is_cpu() {
-                Pass::copy(&copy, result.clone()).download(&result, output)
+                Elementwise::copy(&copy, result.clone()).download(&result, output)
             } else if copy_directly(&result, output)? {
                 Ok(())
             } else {
                 log::debug!("no direct copy from {source} to {}: going through the host", output.device);
-                let staged = Pass::copy(&copy, result).run_on(&Device::cpu(), output.layout.clone())?;
-                Pass::copy(&copy, staged).upload(output)
+                let staged = Elementwise::copy(&copy, result).run_on(&Device::cpu(), output.layout.clone())?;
+                Elementwise::copy(&copy, staged).upload(output)
             }
         }
     }
@@ -69,7 +69,7 @@ impl Pass<'_> {
     /// As for `deliver`.
     unsafe fn run_after_crossing(&self, input: &Raw<'_>, output: &Raw<'_>) -> Result<()> {
         let copy = Kernel::copy(input.dtype);
-        let gather = Pass::copy(&copy, input.clone());
+        let gather = Elementwise::copy(&copy, input.clone());
         let dense = gather.result_layout(Order::Keep)?;
         if output.device.is_cpu() {
             let input = if input.layout.is_dense() { input.clone() } else { gather.run(&dense)?.remove(0) };
@@ -79,7 +79,7 @@ impl Pass<'_> {
         let sent = gather.run_on(&output.device, dense)?;
         let inputs = vec![sent.with_layout(sent.layout.broadcast(&self.shape)?)];
         // SAFETY: passed on to the caller.
-        unsafe { Pass { inputs, ..self.clone() }.launch(&[output]) }
+        unsafe { Elementwise { inputs, ..self.clone() }.launch(&[output]) }
     }
 
     /// Runs on the host, piece by piece, into the staging memory of the output's device.
@@ -130,12 +130,12 @@ impl Pass<'_> {
 /// `from` must have the output's type and dense layout.
 ///
 /// # Safety
-/// As for `Pass::deliver`.
+/// As for `Elementwise::deliver`.
 unsafe fn copy_directly(from: &Raw<'_>, output: &Raw<'_>) -> Result<bool> {
     let packed = match from.fills_its_bytes() {
         true => from.clone(),
         false if from.device.is_cpu() => return Ok(false),
-        false => Pass::copy(&Kernel::copy(from.dtype), from.clone()).run(&output.layout)?.remove(0),
+        false => Elementwise::copy(&Kernel::copy(from.dtype), from.clone()).run(&output.layout)?.remove(0),
     };
     let start = packed.byte_of(packed.layout.offset());
     // SAFETY: from there on it holds as many bytes as the output, for which the caller vouches.

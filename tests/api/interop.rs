@@ -72,3 +72,47 @@ fn dlpack_round_trips_every_type_and_shares_nothing_that_is_still_in_use() {
         }
     }
 }
+
+#[test]
+#[cfg(feature = "dlpack")]
+fn dlpack_borrows_what_a_description_says_and_shares_without_a_copy() {
+    use castiron::dlpack::{self, Description};
+    use castiron::{DType, Device, Error};
+    let (cpu, mut elements) = (Device::cpu(), [0i32, 1, 2, 3, 4]);
+    let last = Description::new(elements.as_mut_ptr().wrapping_add(4).cast(), None, DType::I32);
+    let evens = Description { rank: 1, shape: &3, strides: &-2, ..last };
+    let bytes = dlpack::allocate(4, &cpu).unwrap();
+    // SAFETY: the valid descriptions are of `elements`, each view ends before the next, and nothing writes `bytes`.
+    unsafe {
+        dlpack::borrow_mut(&evens, 0, &cpu).unwrap().update(|x| x * 10).unwrap();
+        assert_eq!(dlpack::borrow(&evens, 0, &cpu).unwrap().typed::<i32>().unwrap().to_vec().unwrap(), [40, 20, 0]);
+        assert!(matches!(dlpack::borrow_mut(&evens, dlpack::READ_ONLY, &cpu), Err(Error::Storage { .. })));
+        for broken in [Description { data: std::ptr::null_mut(), ..evens }, Description { rank: 1, ..last }] {
+            assert!(matches!(dlpack::borrow(&broken, 0, &cpu), Err(Error::Unsupported { .. })));
+        }
+        let shared = dlpack::import(dlpack::share(&bytes, &cpu).unwrap(), &cpu).unwrap().typed::<u8>().unwrap();
+        assert_eq!(shared.as_slice().unwrap().as_ptr(), bytes.as_slice().unwrap().as_ptr());
+    }
+    assert_eq!(elements, [0, 1, 20, 3, 40]);
+}
+
+#[test]
+#[cfg(feature = "dlpack")]
+fn views_that_share_an_element_may_overlap_and_column_slices_do_not() {
+    use castiron::{Tensor, dlpack::may_overlap};
+    let (places, mut rng) =
+        (Tensor::from_vec((0..200).collect::<Vec<i32>>(), [200]).unwrap(), fastrand::Rng::with_seed(5));
+    let mut view = || {
+        let (shape, strides) = ([rng.usize(0..5), rng.usize(1..5)], [rng.isize(-12..13), rng.isize(-3..4)]);
+        places.as_strided(shape, strides, rng.usize(90..110)).unwrap()
+    };
+    for _ in 0..3000 {
+        let (first, second) = (view(), view());
+        let (own, others) = (first.to_vec().unwrap(), second.to_vec().unwrap());
+        assert!(may_overlap(&first, &second) || own.iter().all(|at| !others.contains(at)), "{first:?} {second:?}");
+    }
+    let matrix = places.reshape([10, 20]).unwrap();
+    for axis in [0, 1] {
+        assert!(!may_overlap(&matrix.slice(axis, ..7).unwrap(), &matrix.slice(axis, 7..).unwrap()));
+    }
+}

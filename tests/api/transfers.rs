@@ -2,7 +2,7 @@
 
 use crate::common::{devices, patterns_of, random_patterns, tensor_of};
 use crate::{assert_refused, vector};
-use castiron::{DType, Device, DynTensor, Mode, Order};
+use castiron::{DType, Device, DynTensor, Mode, Order, Tensor};
 
 type View = fn(&DynTensor) -> castiron::Result<DynTensor>;
 
@@ -87,5 +87,20 @@ fn one_pass_does_not_mix_devices() {
         assert_refused((here.lazy() + &there).eval(), &["cpu", &device.to_string(), "to_device"]);
         assert_refused(there.lazy().eval_into(&mut here.view_mut().unwrap()), &["cpu", &device.to_string()]);
         assert_eq!(here.to_vec().unwrap(), [1]);
+    }
+}
+
+#[test]
+fn zeros_are_made_on_the_device_in_every_type() {
+    for device in devices() {
+        for &dtype in DType::ALL {
+            // Freed memory is used again, so this leaves it dirty.
+            drop(vector(device, &[0xffu8; 15]));
+            let zeros = DynTensor::zeros_of(dtype, [3, 5], device).unwrap();
+            assert_eq!((zeros.shape(), zeros.device().to_string()), (&[3, 5][..], device.to_string()));
+            assert_eq!(zeros.to_bytes().unwrap(), vec![0; dtype.bytes_for(15).unwrap()], "{dtype} on {device}");
+        }
+        assert!(Tensor::<f32>::zeros([0, 5], device).unwrap().is_empty());
+        assert!(Tensor::<f32>::zeros([usize::MAX, 2], device).is_err());
     }
 }

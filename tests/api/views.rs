@@ -182,7 +182,7 @@ fn views_and_same_type_casts_share_the_buffer() {
         assert_eq!(shared.unwrap().as_slice().unwrap().as_ptr(), address);
     }
     let view = x.flip(0).unwrap();
-    assert_refused(x.view_mut(), &["shares its buffer"]);
+    assert_refused(x.view_mut(), &["still holds its buffer"]);
     assert_eq!(view.as_slice(), None);
     drop(view);
     assert!(x.view_mut().is_ok());

@@ -16,6 +16,20 @@ static_assert(ci::dtype_of<long long> == ci::DType::i64 && ci::dtype_of<char16_t
 static_assert(ci::dtype_of<const bool> == ci::DType::boolean && ci::width_of<long> == 8 * sizeof(long));
 static_assert(ci::cast_bits(0x3fc00000, ci::DType::f32, ci::DType::f16) == 0x3e00);
 
+namespace user {
+struct Brain { unsigned short raw; };
+struct alignas(16) Row { Brain values[8]; };
+// The caster must not take this for its own function.
+CASTIRON_FN unsigned short to_bits(Brain) { return 0; }
+}  // namespace user
+
+template <> struct castiron::Contents<user::Brain> : castiron::Holds<castiron::bf16> {};
+template <> struct castiron::Contents<user::Row> : castiron::Holds<user::Brain, 8> {};
+#ifdef WRONG_SIZE
+template <> struct castiron::Contents<long double> : castiron::Holds<float> {};
+static_assert(ci::is_float<long double>);
+#endif
+
 // Takes each route once, and each way of rounding.
 template <class Src, class Dst>
 CASTIRON_FN void exercise(ci::u32* words) {
@@ -43,6 +57,7 @@ KERNEL void routes(ci::u32* words, ci::DType from, ci::DType to) {
     exercise<double, unsigned>(words + 288);
     exercise<bool, double>(words + 336);
     exercise<short, char>(words + 384);
+    exercise<user::Brain, ci::f8e4m3>(words + 440);
     words[432] = ci::u32(ci::cast_bits(ci::clip_bits(words[432], from, words[433], words[434]), from, to));
 }
 
@@ -83,6 +98,10 @@ int main() {
     CHECK(ci::to_bits(ci::cast<double>(subnormal)) == 0x37a0000000000000);
     CHECK(ci::is_nan(ci::clip(nan, 0.0f, 1.0f)) && ci::is_nan(ci::clip(0.5f, nan, 1.0f)));
     CHECK(ci::to_bits(ci::clip(minus_zero, 0.0f, 1.0f)) == 1u << 31 && ci::to_bits(ci::clip_max(subnormal, 0.0f)) == 0);
+
+    const user::Row row = ci::clip(user::Row{{{0x4040}, {0x7fc0}}}, ci::bf16{0x3f80}, ci::cast<user::Brain>(2.0));
+    CHECK(ci::cast<float>(ci::Vec<user::Brain, 2>::splat(row.values[0])).get(1) == 2.0f);
+    CHECK(row.values[0].raw == 0x4000 && ci::is_nan(row.values[1]) && ci::cast<int>(row.values[7]) == 1);
 
 #ifdef VENDOR_TYPES
     // NVIDIA's own conversions must agree with ours, element order included.

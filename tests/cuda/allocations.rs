@@ -35,6 +35,11 @@ pub fn live_bytes() -> isize {
     LIVE_BYTES.load(Relaxed)
 }
 
+/// By this thread.
+pub fn heap_calls() -> usize {
+    CALLS.get()
+}
+
 #[test]
 fn a_warm_flat_call_does_not_touch_the_heap() {
     let Some(stream) = stream() else { return };

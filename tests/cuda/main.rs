@@ -11,6 +11,8 @@ mod dlpack;
 mod faults;
 mod graphs;
 mod helpers;
+mod launches;
+mod layers;
 mod pools;
 mod start_up;
 mod streams;

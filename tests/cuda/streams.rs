@@ -190,3 +190,28 @@ fn the_size_of_a_staging_buffer_can_be_tuned() {
         assert_eq!(copy_sizes(&child), [128 << 10, 32 << 10, 128 << 10, 32 << 10]);
     }
 }
+
+#[test]
+fn the_pieces_of_a_large_transfer_grow_with_the_threads_that_share_them() {
+    const LEAST: usize = 64 << 10;
+    // The first fills the pool with buffers that are too small for the others, and the last reuses larger ones.
+    const SIZES: [usize; 4] = [15 * LEAST, 16 * LEAST, 200 * LEAST + 4, 5 * LEAST];
+    if is_child() {
+        for bytes in SIZES {
+            let values: Vec<u32> = (0..bytes as u32 / 4).map(|index| index ^ bytes as u32).collect();
+            let sent = Tensor::from_vec(values.clone(), [values.len()]).unwrap().to_device(&Device::cuda(0).unwrap());
+            assert!(sent.unwrap().to_vec().unwrap() == values, "{bytes} bytes");
+        }
+    } else if has_simulator() {
+        for (threads, growths) in [("1", [1, 1, 1, 1]), ("12", [1, 2, 4, 1]), ("40", [1, 2, 8, 1])] {
+            let tuning = format!("cuda_staging_bytes={LEAST},cpu_parallel_from={LEAST},cpu_stream_from={}", 4 * LEAST);
+            let child = Child::run(&[("CASTIRON_TUNE", &tuning), ("RAYON_NUM_THREADS", threads)]);
+            let there_and_back = |(bytes, growth): (usize, usize)| {
+                let pieces = (0..bytes).step_by(growth * LEAST).map(|start| (bytes - start).min(growth * LEAST) as u64);
+                Vec::from_iter(pieces).repeat(2)
+            };
+            let want: Vec<_> = SIZES.into_iter().zip(growths).flat_map(there_and_back).collect();
+            assert_eq!(copy_sizes(&child), want, "on {threads} threads");
+        }
+    }
+}

@@ -35,3 +35,21 @@ fn dense_transposes() {
         Ok(())
     });
 }
+
+/// Patches, shuffled pixels and small matrices, whose runs go over several axes, from and to any alignment.
+#[test]
+fn dense_permutations() {
+    trial::run(|trial| {
+        let (from, other) = (trial.dtype(), trial.dtype());
+        let to = trial.pick(&[from, from, from, other]);
+        let mut shape = Vec::from_iter((0..trial.rng.usize(1..5)).map(|_| trial.len(16)));
+        shape.push(trial.rng.usize(50_000..150_000).div_ceil(shape.iter().product()));
+        trial.rng.shuffle(&mut shape);
+        let mut axes = Vec::from_iter(0..shape.len());
+        trial.rng.shuffle(&mut axes);
+        trial.note(format_args!("{from}{shape:?}, in the order {axes:?}, to {to}"));
+        let values = Values::random(trial, from, &shape);
+        let x = values.tensor().lazy().eval_on(trial.device, Order::Axes(&axes))?;
+        check(trial, &x.lazy().cast_to(to, Mode::new()), &values.cast(to, (Mode::new(), None)))
+    });
+}

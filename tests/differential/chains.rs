@@ -5,7 +5,7 @@ use crate::trial::{self, Trial};
 use crate::values::{Values, convert, float, rounded};
 use castiron::{DType, Dyn, Expr, Number, Result, eval_all_into};
 
-type E = Expr<'static, Dyn>;
+pub type E = Expr<'static, Dyn>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Binary {
@@ -72,7 +72,7 @@ fn operand(trial: &mut Trial, dtype: DType, shape: &[usize]) -> Result<(E, Value
 }
 
 /// One more operation, on the expression and on its definition.
-fn extend(trial: &mut Trial, (x, values): (E, Values), may_cast: bool) -> Result<(E, Values)> {
+pub fn extend(trial: &mut Trial, (x, values): (E, Values), may_cast: bool) -> Result<(E, Values)> {
     use Binary::*;
     let dtype = values.dtype;
     let number = |code| Number::from_bits(dtype, code);
@@ -114,7 +114,7 @@ fn extend(trial: &mut Trial, (x, values): (E, Values), may_cast: bool) -> Result
     })
 }
 
-fn chain(trial: &mut Trial, start: (E, Values), may_cast: bool) -> Result<(E, Values)> {
+pub fn chain(trial: &mut Trial, start: (E, Values), may_cast: bool) -> Result<(E, Values)> {
     (0..trial.pick(&[1, 2, 2, 3, 3, 6])).try_fold(start, |last, _| extend(trial, last, may_cast))
 }
 

@@ -10,10 +10,15 @@ mod common;
 
 mod casts;
 mod chains;
+mod indexed;
+mod lists;
 mod placed;
+mod products;
 mod reductions;
 mod schemes;
+mod transposed;
 mod trial;
+mod updates;
 mod values;
 
 use castiron::{Dyn, DynTensor, TensorView, traits::Kind};
@@ -26,8 +31,10 @@ const TUNINGS: [(&str, &str); 3] = [
         "avx2",
         "cpu_stream_from=0,cpu_parallel_from=4096,cpu_long_row=40,cpu_cached_from=0,\
          cpu_group_strip=300,cpu_kept=2000,cpu_lanes=24,cpu_transposed_depth=5,cpu_transposed_strip=700,\
+         cpu_slab=64,\
          cuda_max_segment=1024,cuda_plenty_of_units=1,cuda_short_row_threads=32,cuda_team_block=32,\
-         cuda_threads=512,cuda_max_launch=1000,cuda_min_tiled_plane=1,cuda_min_ragged_chunks=1,\
+         cuda_threads=512,cuda_max_launch=1000,cuda_min_tile_fill=0,cuda_min_ragged_chunks=1,\
+         cuda_min_box=1,cuda_spread_below=0,cuda_box_threads=64,cuda_box_bytes=512,cuda_few_chunks=0,\
          portable_groups=3,portable_least_tiled=1,portable_staging_bytes=1000,portable_segment=64",
     ),
     (
@@ -36,9 +43,10 @@ const TUNINGS: [(&str, &str); 3] = [
          cpu_stream_from=20000,cpu_fronts=3,cpu_stream_block=100,cpu_group_strip=64,cpu_lanes=256,\
          cuda_block_unroll=1,cuda_long_row_threads=256,cuda_min_segment=1024,cuda_short_row_unroll=4,\
          cuda_bytes_in_flight=16,cuda_tile_bytes=4096,cuda_gather_unroll=1,cuda_code_budget=64,\
+         cuda_min_box=1,cuda_min_boxes=1,cuda_min_tile_fill=101,cuda_min_row_bytes=9999,cuda_light_bytes=64,\
          portable_threads=32,portable_lanes=2,portable_tile_side=8,portable_window_bytes=4096,portable_least_run=2",
     ),
-    ("portable", "cpu_parallel_from=1000"),
+    ("portable", "cpu_parallel_from=1000,cuda_few_chunks=0"),
 ];
 
 // The model of the schemes, which the tests of the quantisers share, asks for these three.

@@ -4,12 +4,12 @@
 #[path = "../cases/reduction.rs"]
 mod reduction;
 
-use crate::chains::{Binary, has_arithmetic};
+use crate::chains::{Binary, E, has_arithmetic};
 use crate::placed::{Placed, check};
 use crate::trial::{self, Trial};
 use crate::values::{Values, convert, float, group_numbers, rounded};
 use castiron::DType::{self, *};
-use castiron::{Dyn, Expr, Mode, Number, Over};
+use castiron::{Mode, Number, Over};
 use reduction::Reduction;
 
 /// What is reduced over, and how many indices of each axis a group spans.
@@ -52,7 +52,7 @@ impl Groups {
 }
 
 /// Neighbours pair up first: the first part is the largest power of two below the count.
-fn tree_sum(dtype: DType, codes: &[u64]) -> u64 {
+pub fn tree_sum(dtype: DType, codes: &[u64]) -> u64 {
     if let [only] = *codes {
         return only;
     }
@@ -107,7 +107,7 @@ impl Reduction {
     }
 }
 
-fn source(trial: &mut Trial, dtypes: &[DType]) -> castiron::Result<(Expr<'static, Dyn>, Values)> {
+fn source(trial: &mut Trial, dtypes: &[DType]) -> castiron::Result<(E, Values)> {
     let (dtype, shape) = (trial.pick(dtypes), trial.shape(1));
     // A repeated element counts each time.
     let repeats = trial.one_in(8);
@@ -117,20 +117,42 @@ fn source(trial: &mut Trial, dtypes: &[DType]) -> castiron::Result<(Expr<'static
     Ok((Placed::source(trial, "source", &values)?.broadcast(&shape)?.lazy(), values.broadcast(&shape)))
 }
 
-#[test]
-fn one_value_for_each_group() {
-    trial::run(|trial| {
-        let (x, values) = source(
-            trial,
-            &[F32, F32, F32, BF16, BF16, BF16, F16, F64, F8E4M3, F8E5M2Fnuz, F4E2M1, I4, U8, I16, I32, U64, I64],
-        )?;
-        let (groups, how) = (Groups::random(trial, &values.shape), Reduction::random(trial, values.dtype, false));
-        trial.note(format_args!("{how:?}"));
-        check(trial, &how.apply(&x, groups.over), &how.define(&values, &groups))
-    });
+/// Any reduction of an expression that has an axis, with its definition.
+pub fn reduced(trial: &mut Trial, (x, values): &(E, Values)) -> (E, Values) {
+    let (groups, how) = (Groups::random(trial, &values.shape), Reduction::random(trial, values.dtype, false));
+    trial.note(format_args!("{how:?}"));
+    (how.apply(x, groups.over), how.define(values, &groups))
 }
 
 /// As in a norm, a softmax or a quantiser: up to three reductions, each used by the elements that feed the next.
+pub fn normalised(trial: &mut Trial, (mut x, mut values): (E, Values)) -> (E, Values) {
+    let (dtype, mut groups) = (values.dtype, Groups::random(trial, &values.shape));
+    for stage in 0..trial.pick(&[1, 1, 2, 3]) {
+        // Other groups may nest in these, or cross them and take another pass.
+        if stage > 0 && trial.one_in(3) {
+            groups = Groups::random(trial, &values.shape);
+        }
+        let (how, then) = (Reduction::random(trial, dtype, true), trial.pick(&[Binary::Sub, Binary::Mul, Binary::Div]));
+        trial.note(format_args!("{then:?} by {how:?}"));
+        let results = how.define(&values, &groups).spread(&values.shape, &groups.spans);
+        x = then.apply(x.clone(), how.apply(&x, groups.over));
+        values = values.map(dtype, |index, code| then.define(dtype, code, results.codes[index]));
+    }
+    (x, values)
+}
+
+#[test]
+fn one_value_for_each_group() {
+    trial::run(|trial| {
+        let x = source(
+            trial,
+            &[F32, F32, F32, BF16, BF16, BF16, F16, F64, F8E4M3, F8E5M2Fnuz, F4E2M1, I4, U8, I16, I32, U64, I64],
+        )?;
+        let (x, values) = reduced(trial, &x);
+        check(trial, &x, &values)
+    });
+}
+
 #[test]
 fn results_that_broadcast_back() {
     trial::run(|trial| {
@@ -139,19 +161,7 @@ fn results_that_broadcast_back() {
             trial.note("to f32");
             (x, values) = (x.cast_to(F32, Mode::new()), values.cast(F32, (Mode::new(), None)));
         }
-        let (dtype, mut groups) = (values.dtype, Groups::random(trial, &values.shape));
-        for stage in 0..trial.pick(&[1, 1, 2, 3]) {
-            // Other groups may nest in these, or cross them and take another pass.
-            if stage > 0 && trial.one_in(3) {
-                groups = Groups::random(trial, &values.shape);
-            }
-            let (how, then) =
-                (Reduction::random(trial, dtype, true), trial.pick(&[Binary::Sub, Binary::Mul, Binary::Div]));
-            trial.note(format_args!("{then:?} by {how:?}"));
-            let results = how.define(&values, &groups).spread(&values.shape, &groups.spans);
-            x = then.apply(x.clone(), how.apply(&x, groups.over));
-            values = values.map(dtype, |index, code| then.define(dtype, code, results.codes[index]));
-        }
+        let (x, values) = normalised(trial, (x, values));
         check(trial, &x, &values)
     });
 }

@@ -98,11 +98,15 @@ impl Values {
     }
 
     /// Which NaN a result is may differ.
+    pub fn are_same(dtype: DType, a: u64, b: u64) -> bool {
+        let is_nan = |code| Number::from_bits(dtype, code).is_nan() && code >> 1 >> (dtype.bits() - 1) == 0;
+        a == b || (is_nan(a) && is_nan(b))
+    }
+
     pub fn assert_equals(&self, want: &Self, what: &str) {
         assert_eq!((self.dtype, &self.shape), (want.dtype, &want.shape), "{what}");
-        let is_nan = |code| Number::from_bits(self.dtype, code).is_nan() && code >> 1 >> (self.dtype.bits() - 1) == 0;
         let pairs = self.codes.iter().zip(&want.codes).enumerate();
-        let mut wrong = pairs.filter(|&(_, (&got, &want))| got != want && !(is_nan(got) && is_nan(want)));
+        let mut wrong = pairs.filter(|&(_, (&got, &want))| !Self::are_same(self.dtype, got, want));
         if let Some((index, (got, want))) = wrong.next() {
             panic!("element {index} of {what} is {got:#x}, not {want:#x}, and {} more are wrong", wrong.count());
         }

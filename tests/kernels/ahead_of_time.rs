@@ -29,7 +29,7 @@ fn clip<T: castiron::Element>(min: T, max: T) -> Program {
 fn everything_but_fused_expressions_runs_without_nvrtc() {
     let Some((gpu, _turn)) = shared_gpu() else { return };
     if !std::env::var("CASTIRON_NVRTC").is_ok_and(|setting| setting == "off") {
-        return drop(Child::run(&[("CASTIRON_NVRTC", "off")]));
+        return drop(Child::run(&[("CASTIRON_NVRTC", "off"), ("CASTIRON_TUNE", "cuda_min_box=5000")]));
     }
     static USED_GENERAL: Listener = Listener(AtomicBool::new(false));
     log::set_logger(&USED_GENERAL).unwrap();

@@ -1,7 +1,7 @@
 //! Every loop gives the CPU's bits, and leaves the gaps alone.
 
 use crate::common::{patterns_of, random_patterns, tensor_of};
-use crate::operands::{View, compare_with_cpu, random_views, views_for_each_loop};
+use crate::operands::{AS_IF_LARGE, View, compare_with_cpu, random_views, views_for_each_loop};
 use crate::{cast_program, common::process::Child, has_nvrtc, own_gpu, shared_gpu};
 use castiron::cuda::StreamExt;
 use castiron::{DType, DType::*, Device, Error, Expr, I4, Mode, Program, TensorSpec, bf16, f16};
@@ -150,8 +150,8 @@ fn rank_16_works_and_too_many_parameters_are_refused() {
 #[test]
 fn nothing_compiles_after_preparing() {
     let Some((gpu, _turn)) = own_gpu().filter(|_| has_nvrtc()) else { return };
-    // No other test uses this pair.
-    let program = cast_program(I16, U8, Mode::new());
+    // No other test uses this cast, which is heavy enough to be spread thin.
+    let program = cast_program(I16, U8, Mode::SATURATE);
     let spec =
         |dtype, view: &View| TensorSpec::new(dtype, view.shape.clone()).unwrap().with_strides(&view.strides).unwrap();
     let views = views_for_each_loop();
@@ -165,6 +165,14 @@ fn nothing_compiles_after_preparing() {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(compare));
     castiron::cuda::forbid_compiling(context, false).unwrap();
     assert!(outcome.is_ok());
+}
+
+#[test]
+fn the_forms_of_large_tensors_match_the_cpu() {
+    if shared_gpu().is_some() && has_nvrtc() {
+        let tests = ["layouts::each_loop", "layouts::flat_loops", "layouts::updates", "layouts::nothing_compiles"];
+        Child::run_tests(&tests, &[("CASTIRON_TUNE", AS_IF_LARGE)]);
+    }
 }
 
 #[test]
@@ -182,9 +190,10 @@ fn work_that_is_split_into_several_launches_matches_the_cpu() {
 fn extreme_tunings_match_the_cpu() {
     if shared_gpu().is_some() && has_nvrtc() {
         for tuning in [
-            "cuda_threads=1024,cuda_tile_bytes=0,cuda_tile_unroll=0,cuda_bytes_in_flight=48,cuda_gather_unroll=1",
-            "cuda_tile_bytes=99999,cuda_tile_unroll=99,cuda_bytes_in_flight=128,cuda_max_unroll=99",
-            "cuda_code_budget=0,cuda_min_ragged_chunks=0,cuda_min_tiled_plane=0",
+            "cuda_threads=1024,cuda_tile_bytes=0,cuda_bytes_in_flight=48,cuda_gather_unroll=1,cuda_spread_below=0",
+            "cuda_tile_bytes=99999,cuda_bytes_in_flight=128,cuda_max_unroll=99,cuda_light_bytes=999,cuda_light_threads=0",
+            "cuda_code_budget=0,cuda_min_ragged_chunks=0,cuda_min_box=0,cuda_box_bytes=0,cuda_box_alignment=0",
+            "cuda_min_box=0,cuda_min_boxes=0,cuda_box_threads=9999,cuda_box_bytes=99999,cuda_box_alignment=999",
         ] {
             Child::run_tests(&["--exact", "layouts::each_loop_matches_the_cpu"], &[("CASTIRON_TUNE", tuning)]);
         }

@@ -8,6 +8,8 @@ use std::process::Command;
 
 /// An H100 issues about 10 in the time that it moves a byte.
 const MOST_INSTRUCTIONS_PER_BYTE: f64 = 5.0;
+/// For each thread that a multiprocessor can hold. On an H200 that is 32 KiB, which reaches the speed of a copy.
+const LEAST_BYTES_IN_FLIGHT: usize = 16;
 
 struct Kernel {
     pair: (DType, DType),
@@ -127,13 +129,18 @@ impl Kernel {
                 loads += 1;
             }
         }
-        let most_threads = match self.arch {
+        let resident = self.most_threads().min((64 << 10) / self.registers.next_multiple_of(8));
+        let resident = resident / self.threads * self.threads;
+        resident * loads * chunk_bytes
+    }
+
+    /// On a multiprocessor.
+    fn most_threads(&self) -> usize {
+        match self.arch {
             75 => 1024,
             89 | 120 => 1536,
             _ => 2048,
-        };
-        let resident = most_threads.min((64 << 10) / self.registers.next_multiple_of(8)) / self.threads * self.threads;
-        resident * loads * chunk_bytes
+        }
     }
 
     fn check_common(&self) {
@@ -141,7 +148,7 @@ impl Kernel {
         let (in_flight, cost) = (self.bytes_in_flight(), self.instructions_per_byte());
         println!("{pair:?} on sm_{arch}: {registers} registers, {} KiB in flight, {cost:.2} per byte", in_flight >> 10);
         assert!(
-            in_flight >= 48 << 10,
+            in_flight >= self.most_threads() * LEAST_BYTES_IN_FLIGHT,
             "{pair:?} on sm_{arch} has {in_flight} bytes in flight:\n{}",
             self.body.join("\n")
         );

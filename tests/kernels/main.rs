@@ -2,13 +2,18 @@
 
 #[cfg(feature = "nvcc")]
 mod ahead_of_time;
+mod arithmetic;
+mod boxes;
 #[path = "../common/mod.rs"]
 mod common;
+mod costs;
+mod counts;
 mod groups;
 mod large;
 mod layouts;
 mod machine_code;
 mod operands;
+mod permutations;
 mod sources;
 mod traffic;
 

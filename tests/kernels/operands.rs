@@ -22,6 +22,13 @@ impl View {
         Self::dense(shape, &Vec::from_iter(0..shape.len()))
     }
 
+    /// The axes of a row-major tensor, in another order.
+    pub fn permuted(shape: &[usize], axes: &[usize]) -> Self {
+        let Self { shape, strides, offset } = Self::row_major(shape);
+        let (shape, strides) = axes.iter().map(|&axis| (shape[axis], strides[axis])).unzip();
+        Self { shape, strides, offset }
+    }
+
     /// With a gap after each run along the fastest axis.
     pub fn padded(shape: &[usize], order: &[usize], gap: usize) -> Self {
         let (mut strides, mut stride) = (vec![0; shape.len()], 1);
@@ -135,14 +142,17 @@ pub fn random_views(rng: &mut Rng, inputs: usize, outputs: usize) -> Vec<View> {
     (0..inputs + outputs).map(view).collect()
 }
 
-/// A source and a destination for each form of loop: flat, shifted, rows, ragged, six tiles, gather.
+/// Brings the thresholds down, so that small tensors take the loops of large ones, in boxes of full size.
+pub const AS_IF_LARGE: &str = "cuda_spread_below=0,cuda_min_box=1,cuda_min_boxes=1";
+
+/// A source and a destination for each form of loop: flat, shifted, rows, ragged, three tiles, and then boxes or gathers.
 pub fn views_for_each_loop() -> Vec<[View; 2]> {
     let transposed = |shape: &[usize]| [View::dense(shape, &[0, 2, 1]), View::row_major(shape)];
     vec![
         [View::row_major(&[9001]).starting_at(3), View::row_major(&[9001]).starting_at(3)],
         [View::row_major(&[9001]).starting_at(3), View::row_major(&[9001])],
         [View::padded(&[37, 160], &[0, 1], 32), View::row_major(&[37, 160])],
-        [View::padded(&[37, 171], &[0, 1], 2).starting_at(1), View::padded(&[37, 171], &[0, 1], 3)],
+        [View::padded(&[4, 2171], &[0, 1], 2).starting_at(1), View::padded(&[4, 2171], &[0, 1], 3)],
         transposed(&[2, 160, 288]),
         transposed(&[2, 3, 2080]),
         transposed(&[2, 2080, 3]),
@@ -150,5 +160,6 @@ pub fn views_for_each_loop() -> Vec<[View; 2]> {
         transposed(&[2, 3, 2081]),
         transposed(&[2, 2081, 3]),
         [View::row_major(&[7, 301]).spread(3).flipped(1), View::row_major(&[7, 301]).starting_at(1)],
+        [View::row_major(&[7, 301]), View::row_major(&[7, 301]).spread(2)],
     ]
 }

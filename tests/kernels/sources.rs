@@ -37,8 +37,7 @@ fn a_whole_kernel_runs_as_its_comment_says() {
     let Some((gpu, _turn)) = shared_gpu().filter(|_| has_own_nvrtc()) else { return };
     let source =
         Program::new([(Expr::<f32>::input(0) * 3.0).cast::<bf16>().into_dyn()]).unwrap().cuda_source(75).unwrap();
-    for promise in ["ceil(floor(len / 4) / 1024)", "256 threads", "0, len, 0, floor(len / 4), tiles;", "//   4 zeros."]
-    {
+    for promise in ["ceil(floor(len / 4) / 256)", "128 threads", "0, len, 0, floor(len / 4), tiles;", "//   4 zeros."] {
         assert!(source.contains(promise), "{promise}: {}", &source[..800]);
     }
     let stream = gpu.cuda_stream().unwrap();
@@ -46,10 +45,10 @@ fn a_whole_kernel_runs_as_its_comment_says() {
     let values: Vec<f32> = (0..5003).map(|i| i as f32).collect();
     let (x, y) = (stream.clone_htod(&values).unwrap(), stream.alloc_zeros::<bf16>(5003).unwrap());
     let (from, to) = (x.device_ptr(stream).0 / 4, y.device_ptr(stream).0 / 2);
-    let words = Words([0, 5003, 0, 1250, 2, from, 0, 0, to, 0, 0, 3f32.to_bits().into(), 0, 0, 0, 0]);
+    let words = Words([0, 5003, 0, 1250, 5, from, 0, 0, to, 0, 0, 3f32.to_bits().into(), 0, 0, 0, 0]);
     let kernel = module.load_function("castiron_kernel").unwrap();
     // SAFETY: the words describe two live buffers of 5003 elements.
-    unsafe { stream.launch_builder(&kernel).arg(&words).launch(grid(3, 256)) }.unwrap();
+    unsafe { stream.launch_builder(&kernel).arg(&words).launch(grid(6, 128)) }.unwrap();
     assert_eq!(stream.clone_dtoh(&y).unwrap(), Vec::from_iter(values.iter().map(|x| castiron::cast::<bf16>(x * 3.0))));
 }
 

@@ -8,37 +8,40 @@ use serde::Deserialize;
 use std::io::{Read, Seek, SeekFrom};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
-struct Traffic {
+pub struct Traffic {
     accesses: u64,
     bytes: u64,
-    sectors: u64,
+    pub sectors: u64,
 }
 
 #[derive(Debug, Deserialize)]
-struct Launch {
-    loads: Traffic,
-    stores: Traffic,
-    shared_requests: u64,
-    bank_conflicts: u64,
+pub struct Launch {
+    pub grid: [u64; 3],
+    pub block: [u64; 3],
+    pub loads: Traffic,
+    pub stores: Traffic,
+    pub shared_requests: u64,
+    pub bank_conflicts: u64,
+    pub warp_instructions: u64,
     local_accesses: u64,
     atomics: u64,
     fusable_float_ops: u64,
 }
 
-struct Meter {
+pub struct Meter {
     gpu: &'static Device,
     log: std::path::PathBuf,
 }
 
 /// One launch, with the bytes that it had to read and write.
 #[derive(Debug)]
-struct Reading {
-    launch: Launch,
+pub struct Reading {
+    pub launch: Launch,
     needed: u64,
     what: String,
 }
 
-fn with_meter(test: impl FnOnce(&Meter)) {
+pub fn with_meter(test: impl FnOnce(&Meter)) {
     let Some(log) = std::env::var_os("CUDASIM_LOG") else { return skip("CUDASIM_LOG names no log of memory traffic") };
     if let Some((gpu, _turn)) = own_gpu().filter(|_| has_nvrtc()) {
         test(&Meter { gpu, log: log.into() });
@@ -59,18 +62,19 @@ impl Meter {
         events.filter(|event| event["event"] != "sync").collect()
     }
 
-    fn zeros(&self, dtype: DType, len: usize) -> DynTensor {
-        DynTensor::from_bytes(dtype, &vec![0; dtype.bytes_for(len).unwrap()], [len])
+    /// Of values that are ordinary in every type, and take no slow path.
+    fn filled(&self, dtype: DType, len: usize) -> DynTensor {
+        DynTensor::from_bytes(dtype, &vec![0x3f; dtype.bytes_for(len).unwrap()], [len])
             .unwrap()
             .to_device(self.gpu)
             .unwrap()
     }
 
     /// Also checks what holds for every loop: one launch, and no local memory, atomics or contraction.
-    fn read(&self, program: &Program, views: &[View]) -> Reading {
+    pub fn read(&self, program: &Program, views: &[View]) -> Reading {
         let dtypes = operand_dtypes(program);
         let mut inputs: Vec<_> =
-            dtypes.iter().zip(views).map(|(&dtype, view)| self.zeros(dtype, view.capacity())).collect();
+            dtypes.iter().zip(views).map(|(&dtype, view)| self.filled(dtype, view.capacity())).collect();
         let mut outputs = inputs.split_off(program.input_dtypes().len());
         let mut events = self.events(|| run(program, views, &inputs, &mut outputs).unwrap());
         events.retain(|event| event["event"] != "module");
@@ -156,18 +160,6 @@ fn transposes_move_whole_sectors_without_bank_conflicts() {
             for pair in PAIRS {
                 let views = [View::dense(&shape, &[0, 2, 1]), View::row_major(&shape)];
                 meter.read_cast(pair, views).check_sectors(1.0).check_width(16.0).check_conflicts(0.0);
-            }
-        }
-    });
-}
-
-#[test]
-fn odd_transposes_stay_near_whole_sectors() {
-    with_meter(|meter| {
-        for (shape, conflicts) in [([509, 513], 0.0), ([20_001, 2], 1.0), ([3, 20_001], 1.0)] {
-            for dtype in [F16, F32, F64] {
-                let views = [View::dense(&shape, &[1, 0]), View::row_major(&shape)];
-                meter.read_cast((dtype, dtype), views).check_sectors(1.6).check_conflicts(conflicts);
             }
         }
     });

@@ -14,7 +14,7 @@ macro_rules! assert_refused {
 }
 
 fn zeros(dtype: DType, shape: &[usize]) -> DynTensor {
-    DynTensor::from_bytes(dtype, &vec![0; dtype.bytes_for(shape.iter().product()).unwrap()], shape).unwrap()
+    DynTensor::zeros_of(dtype, shape, &castiron::Device::cpu()).unwrap()
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn destinations_that_cannot_be_written() {
     let mut q = x.quantize(Scheme::MXFP8).unwrap();
     assert_refused!(x.slice(0, ..1).unwrap().quantize_into(&mut q), Shape, "the result has shape [1, 32]");
     assert_refused!(q.dequantize_into(&mut zeros(F32, &[64]).view_mut().unwrap()), Shape, "[2, 32]");
-    assert_refused!(q.elements().lazy().quantize_into(&mut q), Storage, "shares its buffer");
+    assert_refused!(q.elements().lazy().quantize_into(&mut q), Storage, "still holds its buffer");
     assert_refused!(Expr::<f32>::input(0).quantize_into(&mut q), Program, "inputs");
 
     let repeating = Parts::new(zeros(F8E4M3, &[32]).broadcast([2, 32]).unwrap(), zeros(F8E8M0, &[2, 1]));

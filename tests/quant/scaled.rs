@@ -156,7 +156,10 @@ fn more_axes_than_one_launch_takes_and_repeating_ones() {
 #[test]
 fn tuning_and_instruction_set_change_no_result() {
     if !is_child() {
-        Child::run(&[("CASTIRON_TUNE", "cpu_stream_from=0,cpu_parallel_from=1000,cuda_max_launch=500")]);
+        Child::run(&[(
+            "CASTIRON_TUNE",
+            "cpu_stream_from=0,cpu_parallel_from=1000,cuda_max_launch=500,cuda_few_chunks=0",
+        )]);
         Child::run(&[("CASTIRON_TUNE", "cpu_block=24"), ("CASTIRON_SIMD", "portable"), ("CASTIRON_DEVICES", "cpu")]);
         return;
     }

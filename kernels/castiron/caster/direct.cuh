@@ -76,7 +76,12 @@ CASTIRON_FN Vec<f32, N> widen_bf16(Vec<bf16, N> v) {
 template <class Dst, Round R, bool Saturate, class Src, int N>
 CASTIRON_FN Vec<Dst, N> direct(Vec<Src, N> v) {
     static_assert(is_direct(dtype_of<Src>, dtype_of<Dst>, R, CASTIRON_ISA));
-    if constexpr (!is_float<Dst> && sizeof(Dst) < 4) {
+    if constexpr (!is_float<Dst> && width_of<Dst> == 4 && is_same<Src, f32> && CASTIRON_ISA >= 89) {
+        // Only bytes have a packed conversion.
+        CASTIRON_UNROLL
+        for (u32& word : v.words) word = ptx::clamp(word, -i32(format<Dst>().sign()), format<Dst>().largest());
+        return reinterpret<Dst>(direct<Select<format<Dst>().is_signed(), i8, u8>, R, true>(v));
+    } else if constexpr (!is_float<Dst> && sizeof(Dst) < 4) {
         // ptxas merges the two steps into one packed instruction where the GPU has it.
         return cast_integer<Dst, true>(direct<i32, R, true>(v));
     } else if constexpr (!is_float<Src> && sizeof(Src) < 4) {

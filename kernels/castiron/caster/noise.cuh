@@ -8,11 +8,12 @@ CASTIRON_FN Vec<u16, 8> philox(u64 seed, u64 counter) {
     u32 a = u32(counter), b = u32(counter >> 32), c = 0, d = 0;
     CASTIRON_UNROLL
     for (u32 round = 0; round < 10; ++round) {
-        const u64 first = u64(a) * 0xd2511f53u, second = u64(c) * 0xcd9e8d57u;
-        a = u32(second >> 32) ^ b ^ (u32(seed) + round * 0x9e3779b9u);
-        c = u32(first >> 32) ^ d ^ (u32(seed >> 32) + round * 0xbb67ae85u);
-        b = u32(second);
-        d = u32(first);
+        const ptx::Product first = ptx::multiply_wide(a, 0xd2511f53u);
+        const ptx::Product second = round == 0 ? ptx::Product{} : ptx::multiply_wide(c, 0xcd9e8d57u);
+        a = ptx::exclusive_or(second.high, b, u32(seed) + round * 0x9e3779b9u);
+        c = ptx::exclusive_or(first.high, d, u32(seed >> 32) + round * 0xbb67ae85u);
+        b = second.low;
+        d = first.low;
     }
     return {{a, b, c, d}};
 }

@@ -54,6 +54,27 @@ template <class T> CASTIRON_PTX_FN u32 less(Register<T> a, Register<T> b);
 CASTIRON_PTX_FN u32 absolute(u32 a);
 CASTIRON_PTX_FN u32 minimum(u32 a, u32 b);
 template <Round R> CASTIRON_PTX_FN u32 multiply_add(u32 a, u32 b, u32 c);
+// NaN stays NaN. From sm_80 on.
+CASTIRON_PTX_FN u32 clamp(u32 x, f32 least, f32 most);
+// On each half: as bf16, from sm_80 on; and as u16, from sm_90 on.
+CASTIRON_PTX_FN u32 multiply_add_bf16x2(u32 a, u32 b, u32 c);
+CASTIRON_PTX_FN u32 minimum_u16x2(u32 a, u32 b);
+// The low 16 bits of two f32.
+CASTIRON_PTX_FN u32 low_halves(u32 low, u32 high);
+// Multiplies an f32 by `down`, toward zero. Then adds each half of `noise`, times one of the two low bytes of `factors`,
+// to its bits, keeps those in `mask`, and multiplies by `up`. Last it adds the first product, so that NaN stays NaN.
+CASTIRON_PTX_FN u32 truncate_with_noise(u32 x, u32 down, u32 noise, u32 factors, u32 mask, u32 up);
+// Tells the compiler that these bits are clear, which it cannot see through inline PTX.
+CASTIRON_PTX_FN u32 known_clear(u32 x, u32 bits);
+// The bits of `a` where the mask is set, and elsewhere those of `b`. With a constant mask C++ takes two instructions.
+CASTIRON_FN u32 blend(u32 mask, u32 a, u32 b);
+// One instruction, in PTX as in machine code.
+CASTIRON_FN u32 exclusive_or(u32 a, u32 b, u32 c);
+// The two halves of a product. From C++, ptxas adds a zero to each high half.
+struct Product {
+    u32 low, high;
+};
+CASTIRON_FN Product multiply_wide(u32 a, u32 b);
 // Each of four selector nibbles picks a byte of high:low. With 8 added it gives that byte's top bit, eight times.
 CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector);
 
@@ -234,15 +255,75 @@ CASTIRON_FN u32 multiply_add(u32 a, u32 b, u32 c) {
 
 #undef CASTIRON_ROUNDED
 
+CASTIRON_FN u32 clamp(u32 x, f32 least, f32 most) {
+    f32 y;
+    asm("{ .reg .f32 t; max.NaN.f32 t, %1, %2; min.NaN.f32 %0, t, %3; }" : "=f"(y) : "f"(as_f32(x)), "f"(least), "f"(most));
+    return to_bits(y);
+}
+
+CASTIRON_FN u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+    u32 y;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+    return y;
+}
+
+CASTIRON_FN u32 minimum_u16x2(u32 a, u32 b) {
+    u32 y;
+    asm("min.u16x2 %0, %1, %2;" : "=r"(y) : "r"(a), "r"(b));
+    return y;
+}
+
+CASTIRON_FN u32 low_halves(u32 low, u32 high) {
+    u32 y;
+    asm("prmt.b32 %0, %1, %2, 0x5410;" : "=r"(y) : "f"(as_f32(low)), "f"(as_f32(high)));
+    return y;
+}
+
+CASTIRON_FN u32 truncate_with_noise(u32 x, u32 down, u32 noise, u32 factors, u32 mask, u32 up) {
+    f32 y;
+    asm("{ .reg .b32 scaled, kept; mul.rz.f32 scaled, %1, %2; dp2a.lo.u32.u32 kept, %3, %4, scaled;"
+        " and.b32 kept, kept, %5; fma.rn.f32 %0, kept, %6, scaled; }"
+        : "=f"(y)
+        : "f"(as_f32(x)), "f"(as_f32(down)), "r"(noise), "r"(factors), "r"(mask), "f"(as_f32(up)));
+    return to_bits(y);
+}
+
+CASTIRON_FN u32 known_clear(u32 x, u32 bits) {
+    __builtin_assume((x & bits) == 0);
+    return x;
+}
+
+CASTIRON_FN u32 blend(u32 mask, u32 a, u32 b) {
+    u32 y;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(y) : "r"(a), "r"(mask), "r"(b));
+    return y;
+}
+
+CASTIRON_FN u32 exclusive_or(u32 a, u32 b, u32 c) {
+    u32 y;
+    asm("lop3.b32 %0, %1, %2, %3, 0x96;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+    return y;
+}
+
+CASTIRON_FN Product multiply_wide(u32 a, u32 b) {
+    Product y;
+    asm("{ .reg .b64 t; mul.wide.u32 t, %2, %3; mov.b64 {%0, %1}, t; }" : "=r"(y.low), "=r"(y.high) : "r"(a), "r"(b));
+    return y;
+}
+
 CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
     u32 y;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(y) : "r"(low), "r"(high), "r"(selector));
     return y;
 }
 
-#else  // Portable code calls only this one.
+#else  // Portable code calls only these.
 
 [[maybe_unused]] constexpr bool narrow_two_saturates = false;
+
+CASTIRON_FN u32 blend(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+CASTIRON_FN u32 exclusive_or(u32 a, u32 b, u32 c) { return a ^ b ^ c; }
+CASTIRON_FN Product multiply_wide(u32 a, u32 b) { return {a * b, u32(u64(a) * b >> 32)}; }
 
 CASTIRON_FN u32 permute(u32 low, u32 high, u32 selector) {
     u32 y = 0;

@@ -194,6 +194,48 @@ CASTIRON_FN Vec<Dst, N> round_by_adding(Vec<f32, N> v) {
     return result;
 }
 
+// f32 to f4e2m1, nearest-even, two at a time in bf16. Rounding to that is to odd, which hides no tie and makes none.
+// A magnitude's code is the least of 2x, x + 2, x / 2 + 4 and 7, and adding 128 rounds each into the low bits.
+template <int N>
+CASTIRON_FN Vec<f4e2m1, N> round_in_pairs(Vec<f32, N> v) {
+    Vec<bf16, N> truncated = direct<bf16, Round::TowardZero, false>(v), codes;
+    CASTIRON_UNROLL
+    for (int i = 0; i < codes.word_count; ++i) {
+        const u32 is_inexact = ptx::minimum_u16x2(ptx::low_halves(v.words[2 * i], v.words[2 * i + 1]), 0x00010001);
+        const u32 x = (truncated.words[i] | is_inexact) & 0x7fff7fff;
+        const auto line = [x](u32 slope, u32 start) {
+            return ptx::multiply_add_bf16x2(x, in_each_lane<bf16>(slope), in_each_lane<bf16>(0x4300 + start));
+        };
+        const u32 small = ptx::minimum_u16x2(line(0x4000, 0), line(0x3f80, 2));
+        codes.words[i] = ptx::minimum_u16x2(small, ptx::minimum_u16x2(line(0x3f00, 4), 0x43074307));
+    }
+    Vec<f4e2m1, N> result;
+    CASTIRON_UNROLL
+    for (int i = 0; i < result.word_count; ++i) {
+        // The conversion has made any NaN positive.
+        const u32 signs = permute(truncated.words[2 * i], truncated.word(2 * i + 1), 0xfdb9);
+        const u32 magnitudes = permute(codes.words[2 * i], codes.word(2 * i + 1), 0x6420);
+        result.words[i] = ptx::known_clear(magnitudes, 0xf8f8f8f8) | (signs & 0x08080808);
+    }
+    return result;
+}
+
+// Each value rounded stochastically to one of Dst's, or so nearly that a conversion to nearest ends there.
+// It may be beyond the largest.
+template <class Dst, int N>
+CASTIRON_FN Vec<f32, N> round_with_noise(Vec<f32, N> v, Vec<u16, N> noise) {
+    constexpr Format to = format<Dst>();
+    constexpr int dropped = 23 - to.mantissa;
+    // Scaled down, Dst's subnormals fall on f32's, so every value has its last place at the same bit.
+    constexpr u32 down = f32_power_of_two(to.bias - 127), up = f32_power_of_two(127 - to.bias);
+    CASTIRON_UNROLL
+    for (int i = 0; i < N; ++i) {
+        const u32 factors = 1u << (dropped - 16 + i % 2 * 8);
+        v.words[i] = ptx::truncate_with_noise(v.words[i], down, noise.words[i / 2], factors, ~0u << dropped, up);
+    }
+    return v;
+}
+
 // Stochastic rounding comes here as NearestAway, which is what noise of 0x8000 gives.
 template <class Dst, Round R, bool Saturate, bool MayBeNan, int N, class Noise = NoNoise>
 CASTIRON_FN Vec<Dst, N> narrow(Vec<f32, N> v, [[maybe_unused]] Noise noise = {}) {
@@ -205,6 +247,20 @@ CASTIRON_FN Vec<Dst, N> narrow(Vec<f32, N> v, [[maybe_unused]] Noise noise = {})
         return direct<Dst, Round::TowardZero, true>(nudge(v, noise));
     } else if constexpr (!is_float<Dst> || is_same<Dst, f64>) {
         return recode_each<Dst, R, Saturate>(v, noise);
+    } else if constexpr (!is_same<Noise, NoNoise> && has_packed_cvt(dtype_of<Dst>, CASTIRON_ISA)) {
+        v = round_with_noise<Dst>(v, noise);
+        if constexpr (is_same<Dst, f8e5m2> && !Saturate) {
+            // The conversion to fp8 always saturates. That to f16 does not, and gives the same top byte.
+            const Vec<f16, N> halves = direct<f16, Round::NearestEven, false>(v);
+            Vec<Dst, N> result;
+            CASTIRON_UNROLL
+            for (int i = 0; i < result.word_count; ++i) result.words[i] = permute(halves.words[2 * i], halves.word(2 * i + 1), 0x7531);
+            return result;
+        } else {
+            return direct<Dst, Round::NearestEven, Saturate>(v);
+        }
+    } else if constexpr (CASTIRON_ISA >= 90 && R == Round::NearestEven && is_same<Dst, f4e2m1> && N > 1) {
+        return round_in_pairs(v);
     } else if constexpr (CASTIRON_ISA && R == Round::NearestEven && sizeof(Dst) == 1 && !is_same<Dst, f8e8m0>) {
         return round_by_adding<Dst, Saturate, MayBeNan>(v);
     } else {

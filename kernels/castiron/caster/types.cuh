@@ -1,4 +1,15 @@
-// The C++ types that hold each format: ours, the built-in ones, and NVIDIA's where their headers came first.
+// The C++ types that hold each format: ours, the built-in ones, PyTorch's, and NVIDIA's where their headers came first.
+
+// Declared here, so that PyTorch's headers may come before this one, after it, or not at all.
+namespace c10 {
+struct Half;
+struct BFloat16;
+struct Float8_e4m3fn;
+struct Float8_e4m3fnuz;
+struct Float8_e5m2;
+struct Float8_e5m2fnuz;
+struct Float8_e8m0fnu;
+}  // namespace c10
 
 namespace castiron {
 
@@ -20,29 +31,32 @@ struct f4e2m1 { u8 bits; };
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
-namespace detail {
-
-template <bool Condition, class Yes, class No> struct Choice { using Type = Yes; };
-template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
-template <bool Condition, class Yes, class No> using Select = typename Choice<Condition, Yes, No>::Type;
-
-// A type that the caster accepts is `count` elements of format `dtype`.
+// Says what a type holds. Specialise it for your own, which must be default-constructible and copyable by its bytes:
+//
+//     template <> struct castiron::Contents<MyHalf> : castiron::Holds<castiron::f16> {};
 template <class T>
-struct Traits {
-    static_assert(sizeof(T) == 0, "castiron does not know this type. Is it a vendor's, whose header must come first?");
+struct Contents {
+    static_assert(sizeof(T) == 0, "castiron does not know this type. Include NVIDIA's headers first, and specialise "
+                                  "castiron::Contents for a type of your own");
 };
-template <class T> struct Traits<const T> : Traits<T> {};
 
-template <DType D, class E, int N = 1>
+// N elements of a type that castiron knows, as they lie in an array.
+template <class E, int N = 1>
 struct Holds {
-    using Element = E;
-    static constexpr DType dtype = D;
-    static constexpr int count = N;
+    using Element = typename Contents<E>::Element;
+    static constexpr DType dtype = Contents<E>::dtype;
+    static constexpr int count = N * Contents<E>::count;
 };
 
+#define CASTIRON_ELEMENT(element)                      \
+    template <>                                        \
+    struct Contents<element> {                         \
+        using Element = element;                       \
+        static constexpr DType dtype = DType::element; \
+        static constexpr int count = 1;                \
+    };
 #define CASTIRON_HOLDS(Type, element, count) \
-    template <> struct Traits<Type> : Holds<DType::element, element, count> {};
-#define CASTIRON_ELEMENT(element) CASTIRON_HOLDS(element, element, 1)
+    template <> struct Contents<Type> : Holds<element, count> {};
 
 CASTIRON_ELEMENT(boolean) CASTIRON_ELEMENT(i4) CASTIRON_ELEMENT(u4) CASTIRON_ELEMENT(i8) CASTIRON_ELEMENT(u8)
 CASTIRON_ELEMENT(i16) CASTIRON_ELEMENT(u16) CASTIRON_ELEMENT(i32) CASTIRON_ELEMENT(u32) CASTIRON_ELEMENT(i64)
@@ -50,19 +64,33 @@ CASTIRON_ELEMENT(u64) CASTIRON_ELEMENT(f16) CASTIRON_ELEMENT(bf16) CASTIRON_ELEM
 CASTIRON_ELEMENT(f8e4m3) CASTIRON_ELEMENT(f8e5m2) CASTIRON_ELEMENT(f8e4m3fnuz) CASTIRON_ELEMENT(f8e5m2fnuz)
 CASTIRON_ELEMENT(f8e8m0) CASTIRON_ELEMENT(f6e2m3) CASTIRON_ELEMENT(f6e3m2) CASTIRON_ELEMENT(f4e2m1)
 
+namespace detail {
+
+template <bool Condition, class Yes, class No> struct Choice { using Type = Yes; };
+template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
+template <bool Condition, class Yes, class No> using Select = typename Choice<Condition, Yes, No>::Type;
+
 template <class T, class A, class B, class C, class D>
 using BySize = Select<sizeof(T) == 1, A, Select<sizeof(T) == 2, B, Select<sizeof(T) == 4, C, D>>>;
 
-// The built-in integers whose size or sign depends on the platform.
+// For the built-in integers whose size or sign depends on the platform.
 template <class T>
-using LikeInteger = Traits<Select<(T(-1) < T(1)), BySize<T, i8, i16, i32, i64>, BySize<T, u8, u16, u32, u64>>>;
-template <> struct Traits<char> : LikeInteger<char> {};
-template <> struct Traits<wchar_t> : LikeInteger<wchar_t> {};
-template <> struct Traits<char16_t> : LikeInteger<char16_t> {};
-template <> struct Traits<char32_t> : LikeInteger<char32_t> {};
-template <> struct Traits<long> : LikeInteger<long> {};
-template <> struct Traits<unsigned long> : LikeInteger<unsigned long> {};
+using LikeInteger = Holds<Select<(T(-1) < T(1)), BySize<T, i8, i16, i32, i64>, BySize<T, u8, u16, u32, u64>>>;
+
+}  // namespace detail
+
+template <> struct Contents<char> : detail::LikeInteger<char> {};
+template <> struct Contents<wchar_t> : detail::LikeInteger<wchar_t> {};
+template <> struct Contents<char16_t> : detail::LikeInteger<char16_t> {};
+template <> struct Contents<char32_t> : detail::LikeInteger<char32_t> {};
+template <> struct Contents<long> : detail::LikeInteger<long> {};
+template <> struct Contents<unsigned long> : detail::LikeInteger<unsigned long> {};
 CASTIRON_HOLDS(bool, boolean, 1)
+
+CASTIRON_HOLDS(::c10::Half, f16, 1) CASTIRON_HOLDS(::c10::BFloat16, bf16, 1)
+CASTIRON_HOLDS(::c10::Float8_e4m3fn, f8e4m3, 1) CASTIRON_HOLDS(::c10::Float8_e4m3fnuz, f8e4m3fnuz, 1)
+CASTIRON_HOLDS(::c10::Float8_e5m2, f8e5m2, 1) CASTIRON_HOLDS(::c10::Float8_e5m2fnuz, f8e5m2fnuz, 1)
+CASTIRON_HOLDS(::c10::Float8_e8m0fnu, f8e8m0, 1)
 
 #if defined(__CUDACC_RTC__) || defined(__VECTOR_TYPES_H__)
 CASTIRON_HOLDS(::float2, f32, 2) CASTIRON_HOLDS(::float4, f32, 4) CASTIRON_HOLDS(::double2, f64, 2)
@@ -85,6 +113,16 @@ CASTIRON_HOLDS(::__nv_fp8x4_e8m0, f8e8m0, 4)
 
 #undef CASTIRON_ELEMENT
 #undef CASTIRON_HOLDS
+
+namespace detail {
+
+// A type's contents, checked where the type is used.
+template <class T>
+struct Traits : Contents<T> {
+    static_assert(sizeof(T) == Contents<T>::count * sizeof(typename Contents<T>::Element),
+                  "this type's size is not that of what its castiron::Contents says that it holds");
+};
+template <class T> struct Traits<const T> : Traits<T> {};
 
 template <class T>
 using Element = typename Traits<T>::Element;
@@ -136,9 +174,9 @@ CASTIRON_FN bool is_nan(T x) {
     static_assert(detail::Traits<T>::count == 1, "is_nan takes one element");
     constexpr detail::Format f = detail::format<T>();
     if constexpr (f.kind == detail::Kind::Ieee) {
-        return Bits<T>(to_bits(x) & Bits<T>(f.sign() - 1)) > Bits<T>(f.largest() + 1);
+        return Bits<T>(castiron::to_bits(x) & Bits<T>(f.sign() - 1)) > Bits<T>(f.largest() + 1);
     } else {
-        return f.is_nan(to_bits(x));
+        return f.is_nan(castiron::to_bits(x));
     }
 }
 

@@ -16,7 +16,7 @@ struct Vec {
     u32 words[word_count] = {};
 
     CASTIRON_FN T get(int i) const { return from_bits<T>(Bits<T>(lane(i))); }
-    CASTIRON_FN void set(int i, T x) { set_lane(i, to_bits(x)); }
+    CASTIRON_FN void set(int i, T x) { set_lane(i, castiron::to_bits(x)); }
 
     // The bits of element i, zero-extended.
     CASTIRON_FN detail::ptx::Register<T> lane(int i) const {
@@ -45,7 +45,7 @@ struct Vec {
         if constexpr (sizeof(T) < 4) {
             constexpr u32 ones = (sizeof(T) == 1 ? 0x01010101u : 0x00010001u) >> (bytes < 4 ? 32 - 8 * bytes : 0);
             CASTIRON_UNROLL
-            for (int i = 0; i < word_count; ++i) v.words[i] = to_bits(x) * ones;
+            for (int i = 0; i < word_count; ++i) v.words[i] = castiron::to_bits(x) * ones;
         } else {
             CASTIRON_UNROLL
             for (int i = 0; i < N; ++i) v.set(i, x);
@@ -83,7 +83,7 @@ struct Vec {
         for (int i = 0; i < word_count; i += 2) {
             const u32 low = words[i] & used_bytes, high = word(i + 1);
             const u32 even = detail::ptx::permute(low, high, 0x6420), odd = detail::ptx::permute(low, high, 0x7531);
-            target[i / 2] = (even & 0x0f0f0f0f) | (odd << 4 & 0xf0f0f0f0);
+            target[i / 2] = detail::ptx::blend(0x0f0f0f0f, even, odd << 4);
         }
     }
 
@@ -93,11 +93,12 @@ struct Vec {
 
 namespace detail {
 
+using ptx::blend;
 using ptx::permute;
 using ptx::Register;
 
 template <class T, int N>
-struct Traits<Vec<T, N>> : Holds<Traits<T>::dtype, Element<T>, N> {};
+struct Traits<Vec<T, N>> : Holds<Element<T>, N> {};
 
 // Any accepted type, be it one element, a vendor's pair or a Vec, as a Vec of our own element type; and back.
 template <class T>
@@ -107,7 +108,7 @@ template <class T>
 CASTIRON_FN AsVec<T> as_vec(T x) {
     AsVec<T> v;
     if constexpr (sizeof(T) == sizeof(Element<T>)) {
-        v.set_lane(0, to_bits(x));
+        v.set_lane(0, castiron::to_bits(x));
     } else {
         copy_bytes<sizeof(T)>(v.words, &x);
     }
@@ -136,8 +137,6 @@ template <class T>
 CASTIRON_FN u32 spread_top_bits(u32 word) {
     return permute(word, 0, sizeof(T) == 1 ? 0xba98 : 0xbb99);
 }
-
-CASTIRON_FN u32 blend(u32 mask, u32 where_set, u32 elsewhere) { return (where_set & mask) | (elsewhere & ~mask); }
 
 template <class Dst, class Src, int N>
 CASTIRON_FN Vec<Dst, N> reinterpret(Vec<Src, N> v) {

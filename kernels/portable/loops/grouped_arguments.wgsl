@@ -24,6 +24,10 @@ struct Arguments {
     stride_$i_$axis: u32,
     block_$i_$axis: u32,
     #end
+    #if indexed
+    limit_$i: u32,
+    row_stride_$i: u32,
+    #end
     #if swizzled
     shift_$i: u32,
     tiles_offset_$i: u32,

@@ -5,7 +5,12 @@ let cell_$i: u32 = atomicLoad(&$buffer[at_$i / $per]);
 #else
 let cell_$i: u32 = $buffer[at_$i / $per];
 #end
-let raw_$i: u32 = cell_$i >> ((at_$i % $per) * $bits);
+var raw_$i: u32 = cell_$i >> ((at_$i % $per) * $bits);
 #else
-let raw_$i: $Word = $buffer[at_$i];
+var raw_$i: $Word = $buffer[at_$i];
+#end
+#if indexed
+if (!found_$i) {
+    raw_$i = word_$width(0u);
+}
 #end

@@ -38,7 +38,11 @@ if ($wanted) {
         #each stores
         if ($first) {
             #include place
+            #if indexed
+            #include put
+            #else
             #include store
+            #end
         }
         #end
     }

@@ -47,9 +47,16 @@ impl Backend for Cpu {
         refuse_custom_steps(kernel)
     }
 
-    fn segment_len(&self, _: &Kernel, plan: &Plan) -> Option<usize> {
+    fn segment_len(&self, kernel: &Kernel, plan: &Plan) -> Option<usize> {
         // Asking how many threads there are may start the pool, which inherits the environment.
-        with_default_environment(|| super::groups::segment_len(Engine::get(), plan))
+        let len = with_default_environment(|| super::groups::segment_len(Engine::get(), plan))?;
+        // Threads share these by rows, however few.
+        #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+        if super::products::Products::find(Engine::get(), kernel, plan).is_some() {
+            return None;
+        }
+        _ = kernel;
+        Some(len)
     }
 
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {

@@ -1,13 +1,15 @@
 //! The CPU back end. Its layers, from the bottom:
 //!
 //! - `simd`: instruction sets, and the loop that the compiler vectorises for each.
-//! - `cast`, `noise` and `fused`: kernels on one cache-sized block.
-//! - `flat`, `loops` and `groups`: walk memory in blocks, on the threads of `threads`, as `policy` says.
+//! - `cast`, `chain`, `noise` and `fused`: kernels on one cache-sized block.
+//! - `flat`, `loops`, `groups` and `products`: walk memory in blocks, on the threads of `threads`, as `policy` says.
 //! - `device` and `memory`: the `Backend`.
 //!
 //! Whatever enters from outside, and each thread's share of it, runs in `environment`'s guard.
 
 pub(crate) mod cast;
+#[cfg(feature = "std")]
+mod chain;
 #[cfg(feature = "std")]
 mod device;
 mod environment;
@@ -22,6 +24,8 @@ pub(crate) mod loops;
 mod memory;
 pub(crate) mod noise;
 pub(crate) mod policy;
+#[cfg(all(feature = "std", target_arch = "x86_64", target_feature = "sse2"))]
+mod products;
 pub(crate) mod simd;
 #[cfg(all(test, feature = "std"))]
 mod tests;
@@ -48,6 +52,13 @@ impl Engine {
     /// The job must keep its promises, and have no custom step.
     #[cfg(feature = "std")]
     unsafe fn run(&self, job: &super::Job<'_>) -> crate::Result<()> {
+        #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+        if let Some((products, groups)) =
+            products::Products::find(self, job.kernel, job.plan).zip(job.plan.groups.as_deref())
+        {
+            // SAFETY: they were found in this job, whose promises the caller keeps.
+            return unsafe { products.run(self, job, groups) };
+        }
         // SAFETY: passed on from the caller.
         unsafe {
             match job.plan.groups.as_deref() {

@@ -3,23 +3,32 @@
 /// The most elements that a block can have. Without `std` the stack may be a few kilobytes in all.
 pub(crate) const MAX_BLOCK_LEN: usize = if cfg!(feature = "std") { 1024 } else { 64 };
 
+/// A thread's share of a job grows beyond the second-level cache only while there are still this many shares.
+#[cfg(feature = "std")]
+pub(crate) const FEWEST_SHARES: usize = 32;
+
 /// Sizes of a job count the bytes that it reads and those that it writes.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "std"), allow(dead_code))]
 pub(crate) struct Policy {
     pub block_len: usize,
-    stream_block_bytes: usize,
+    pub stream_block_bytes: usize,
     pub stream_from_bytes: usize,
     pub prefetch_bytes: usize,
     pub fronts: usize,
     pub parallel_from_bytes: usize,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub pooled_product_gain: usize,
     pub tile_read_bytes: usize,
     pub tile_write_bytes: usize,
     pub strip_bytes: usize,
+    pub slab_side: usize,
+    pub turning_quarters: usize,
+    pub busy_turning_quarters: usize,
+    pub slab_lead: usize,
     pub join_rows_below: usize,
     pub long_row_len: usize,
     pub group_strip_bytes: usize,
-    pub group_fronts: usize,
     pub transposed_strip_len: usize,
     pub transposed_depth: usize,
     pub lanes: usize,
@@ -48,21 +57,29 @@ impl Policy {
             fronts: tuned("cpu_fronts", 4).clamp(1, 64),
             // Waking another thread takes about as long as one core needs for this much.
             parallel_from_bytes: tuned("cpu_parallel_from", 2 << 20),
+            // How many times smaller a product of a matrix and a vector may be, if the pool's threads need no waking.
+            pooled_product_gain: tuned("cpu_pooled_product", 16).max(1),
             // The runs in which a transposition reads and writes. Shorter ones waste DRAM's open rows; with longer
             // ones, the tile being prefetched evicts itself when strides are powers of two.
             tile_read_bytes: tile("cpu_tile_read", 256),
             tile_write_bytes: tile("cpu_tile_write", 512),
             // The part of a tile that is turned at a time. It should still be in the first-level cache when it is written.
             strip_bytes: tuned("cpu_strip", 8 << 10).min(1 << 20),
+            // A slab of `f32` then takes half of the second-level cache, and both its sides are long runs.
+            slab_side: tuned("cpu_slab", 256).clamp(1, 1 << 10),
+            // The runs of a slab's source by which prefetches lead.
+            slab_lead: tuned("cpu_slab_lead", 8).min(1 << 10),
+            // The part of its next input that a transposition prefetches while it turns the present one. That is its share
+            // of the time, which is less where arithmetic follows.
+            turning_quarters: tuned("cpu_turning", 3).min(4),
+            busy_turning_quarters: tuned("cpu_busy_turning", 1).min(4),
             // Copying shorter rows together into a block costs less than starting the kernels for each.
-            join_rows_below: tuned("cpu_join_rows_below", 128),
+            join_rows_below: tuned("cpu_join_rows_below", 128).min(1 << 20),
             // From here on, starting a hand-written loop for each row costs less than passing blocks through registers.
             long_row_len: tuned("cpu_long_row", 256).max(1),
             // What a strip of groups reads and writes. Less would not hide the cost of finding it and of starting the
             // loops for its scales, and more would not stay in the second-level cache beside the next one.
             group_strip_bytes: tuned("cpu_group_strip", 256 << 10).min(1 << 22),
-            // As `fronts`, for the next strip. Each costs instructions in loops that have few to spare.
-            group_fronts: tuned("cpu_group_fronts", 2).clamp(1, 64),
             // The elements in one where an operand is transposed, which needs runs of some length both ways.
             transposed_strip_len: tuned("cpu_transposed_strip", 64 << 10).clamp(1, 1 << 20),
             transposed_depth: tile("cpu_transposed_depth", 128),

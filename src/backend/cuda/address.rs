@@ -22,6 +22,15 @@ impl<'a> Address<'a> {
     pub fn of(memory: &Memory<'a>) -> Option<Self> {
         if let Place::Cuda(address) = memory.place { Some(address) } else { None }
     }
+
+    /// The first byte, if work on this very stream can use the memory with no ordering.
+    #[inline(always)]
+    pub fn if_ready(memory: &Memory<'a>, stream: &Arc<CudaStream>) -> Option<sys::CUdeviceptr> {
+        match memory.place {
+            Place::Cuda(Address { pointer, stream: home, event: None }) if Arc::ptr_eq(home, stream) => Some(pointer),
+            _ => None,
+        }
+    }
 }
 
 /// One call's use of a stream. It asks the driver at most once whether that is capturing a graph.
@@ -36,17 +45,42 @@ impl<'a> Turn<'a> {
     }
 
     /// Borrows a caller's buffer, and makes the stream wait for the writes that cudarc has seen.
+    #[inline]
     pub fn borrow<T>(&self, view: CudaView<'a, T>) -> Result<Memory<'a>> {
+        if let Some(pointer) = self.pointer_if_ready(&view) {
+            return Ok(self.as_ready(view.num_bytes(), pointer));
+        }
         let (bytes, unordered) = (view.num_bytes(), self.pointer_in_capture(&view)?);
         // SAFETY: the view is of a buffer that is borrowed for `'a`.
         self.borrowed(bytes, unsafe { home_of(&view) }, unordered, || view.view_ptr(self.stream))
     }
 
     /// As `borrow`, waiting for reads too.
+    #[inline]
     pub fn borrow_mut<T>(&self, view: CudaViewMut<'a, T>) -> Result<Memory<'a>> {
+        if let Some(pointer) = self.pointer_if_ready(&view.as_view()) {
+            return Ok(self.as_ready(view.num_bytes(), pointer));
+        }
         let (bytes, unordered) = (view.num_bytes(), self.pointer_in_capture(&view.as_view())?);
         // SAFETY: the view is of a buffer that is borrowed for `'a`.
         self.borrowed(bytes, unsafe { home_of(&view.as_view()) }, unordered, || view.view_ptr_mut(self.stream))
+    }
+
+    /// The buffer's address, if it is of this very stream and cudarc records no events for it.
+    #[inline]
+    pub fn pointer_if_ready<T>(&self, view: &CudaView<'_, T>) -> Option<sys::CUdeviceptr> {
+        if !Arc::ptr_eq(view.stream(), self.stream) || self.stream.context().is_managing_stream_synchronization() {
+            return None;
+        }
+        let (pointer, guard) = view.device_ptr(self.stream);
+        // It only borrows, and has nothing to record.
+        std::mem::forget(guard);
+        Some(pointer)
+    }
+
+    #[inline]
+    fn as_ready(&self, bytes: usize, pointer: sys::CUdeviceptr) -> Memory<'a> {
+        Memory { place: Place::Cuda(Address { pointer, stream: self.stream, event: None }), bytes }
     }
 
     fn borrowed(

@@ -59,6 +59,18 @@ impl<T: Element> DeviceBuffer<T> {
         })
     }
 
+    /// As `allocate`, but during a capture too the memory is there at once, and stays until it is dropped.
+    pub fn allocate_outside_graph(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        if !Turn::on(stream).is_capturing()? {
+            return Self::allocate(stream, len);
+        }
+        // SAFETY: only kernels and copies read device memory, and they accept any bits.
+        let allocate = |bytes: usize, _| Ok((unsafe { result::malloc_sync(bytes.max(1)) }?, Owner::Context));
+        let mut buffer = Self::allocate_by(stream, len, "cuMemAlloc", allocate)?;
+        buffer.capture = None;
+        Ok(buffer)
+    }
+
     pub(super) fn allocate_from(pool: &'static Pool, stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         let allocate = |bytes, _| Ok((pool.allocate(stream, bytes)?, Owner::Stream(Some(pool))));
         Self::allocate_by(stream, len, "cuMemAllocFromPoolAsync", allocate)

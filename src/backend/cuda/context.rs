@@ -5,15 +5,16 @@
 //! new context is met.
 
 use super::current::{Current, check_earlier_calls};
-use super::driver::{During, Handle, OLDEST_ARCH, context_id, driver_version};
-use super::{capture, deferred, nvrtc, pool, staging::Staging};
+use super::driver::{During, Handle, OLDEST_ARCH, Version, context_id, driver_version};
+use super::{capture, deferred, launcher, nvrtc, pool, staging::Staging, unprepared};
 use crate::backend::unpoisoned;
 use crate::error::{Error, Result};
 use crate::program::Kernel;
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::any::Any;
-use std::ffi::{CString, c_void};
+use std::ffi::CString;
+use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
@@ -54,30 +55,52 @@ struct Loaded {
     module: Module,
     /// The address of its fat binary, if it has one.
     image: Option<usize>,
-    /// Whether a graph has one of its kernels. The graph may be launched at any time, so it is never unloaded.
-    is_captured: bool,
+    /// Whether a graph or a recording has one of its kernels. That may be launched at any time, so it is never unloaded.
+    is_kept: bool,
 }
 
 struct Slot {
     kernel: Kernel,
     variant: Box<dyn Any + Send + Sync>,
+    form: String,
+    is_dependent: bool,
     function: OnceLock<Function>,
     /// Makes threads that want the same kernel wait for one compile. A failure leaves it to be tried again.
     building: Mutex<()>,
+}
+
+impl Slot {
+    fn described(&self) -> Wanted<'_> {
+        Wanted { kernel: &self.kernel, form: &self.form, is_dependent: self.is_dependent }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    pub kernel: &'a Kernel,
+    /// Describes the variant to people.
+    pub form: &'a dyn fmt::Display,
+    pub is_dependent: bool,
 }
 
 /// Where a kernel's code comes from.
 pub(crate) enum Code {
     /// Self-contained, with an `extern "C"` kernel named `castiron_kernel`.
     Source(String),
+    /// The same, from `list::as_listed`.
+    Listed(String),
     #[cfg_attr(not(feature = "nvcc"), allow(dead_code))]
     FatBinary { image: &'static [u8], entry: String },
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Function {
-    handle: Handle<sys::CUfunc_st>,
+    pub(super) handle: Handle<sys::CUfunc_st>,
     module: Module,
+    /// Whether it waits by itself for the kernel before it. See `launcher::as_dependent`.
+    pub(super) is_dependent: bool,
+    /// Whether it takes a table of jobs.
+    pub(super) is_listed: bool,
 }
 
 type Module = Handle<sys::CUmod_st>;
@@ -168,8 +191,8 @@ impl Context {
     /// The context must be current and idle, and no other thread may use this entry.
     unsafe fn free(&self) -> Result<()> {
         self.forbids_compiling.store(false, Ordering::Relaxed);
-        let unused: Vec<_> = unpoisoned(self.modules.lock()).extract_if(.., |loaded| !loaded.is_captured).collect();
-        let stays = |function: &Function| unused.iter().all(|loaded| loaded.module.0 != function.module.0);
+        let unused: Vec<_> = unpoisoned(self.modules.lock()).extract_if(.., |loaded| !loaded.is_kept).collect();
+        let stays = |function: &Function| unused.iter().all(|loaded| loaded.module != function.module);
         unpoisoned(self.slots.write()).retain(|_, slots| {
             slots.retain(|slot| slot.function.get().is_some_and(stays));
             !slots.is_empty()
@@ -197,45 +220,77 @@ impl Context {
         self.arch
     }
 
-    /// A variant of a kernel, built on first use. A warm call does not allocate.
+    /// Whether kernels can start early here, in a graph too.
+    pub(super) fn has_dependent_launch(&self) -> bool {
+        self.arch >= 90 && driver_version().is_ok_and(|version| version >= Version { major: 12, minor: 3 })
+    }
+
+    /// A kernel of a fat binary that stands in for others.
+    #[cfg(feature = "nvcc")]
     pub fn function<V>(&self, kernel: &Kernel, variant: &V, code: impl FnOnce() -> Result<Code>) -> Result<Function>
     where
         V: Hash + Eq + Clone + Send + Sync + 'static,
     {
+        self.wanted(Wanted { kernel, form: &"general form", is_dependent: false }, variant, code)
+    }
+
+    /// A variant of a kernel, built on first use. A warm call does not allocate.
+    pub(super) fn wanted<V: Hash + Eq + Clone + Send + Sync + 'static>(
+        &self,
+        wanted: Wanted<'_>,
+        variant: &V,
+        code: impl FnOnce() -> Result<Code>,
+    ) -> Result<Function> {
+        let Wanted { kernel, form, is_dependent } = wanted;
         let hash = FxBuildHasher.hash_one((kernel, variant));
-        let is_wanted = |slot: &&Arc<Slot>| slot.variant.downcast_ref() == Some(variant) && slot.kernel == *kernel;
+        let is_wanted = |slot: &&Arc<Slot>| {
+            slot.is_dependent == is_dependent && slot.variant.downcast_ref() == Some(variant) && slot.kernel == *kernel
+        };
         let ready = |slots: &Vec<Arc<Slot>>| slots.iter().find(is_wanted)?.function.get().copied();
         if let Some(function) = unpoisoned(self.slots.read()).get(&hash).and_then(ready) {
             return Ok(function);
         }
         if self.forbids_compiling.load(Ordering::Relaxed) {
-            return Err(Error::NotPrepared { kernel: kernel.to_string() });
+            let slots = unpoisoned(self.slots.read());
+            let loaded = slots.values().flatten().filter(|slot| slot.function.get().is_some());
+            return Err(unprepared::refusal(wanted, loaded.map(|slot| slot.described())));
         }
         let slot = {
             let mut slots = unpoisoned(self.slots.write());
             let slots = slots.entry(hash).or_default();
             slots.iter().find(is_wanted).cloned().unwrap_or_else(|| {
-                let (kernel, variant) = (kernel.clone(), Box::new(variant.clone()));
-                slots.push(Arc::new(Slot { kernel, variant, function: OnceLock::new(), building: Mutex::new(()) }));
+                let (kernel, variant, form) = (kernel.clone(), Box::new(variant.clone()), form.to_string());
+                let (function, building) = Default::default();
+                slots.push(Arc::new(Slot { kernel, variant, form, is_dependent, function, building }));
                 slots[slots.len() - 1].clone()
             })
         };
         let _building = unpoisoned(slot.building.lock());
         match slot.function.get() {
             Some(&function) => Ok(function),
-            None => self.load(kernel, code()?).map(|function| *slot.function.get_or_init(|| function)),
+            None => self.load(kernel, code()?, is_dependent).map(|function| *slot.function.get_or_init(|| function)),
         }
     }
 
-    fn load(&self, kernel: &Kernel, code: Code) -> Result<Function> {
-        let (module, entry) = match code {
-            Code::Source(source) => (self.compile(kernel, &source)?, "castiron_kernel".into()),
-            Code::FatBinary { image, entry } => (self.fat_binary(image)?, entry),
+    /// A kernel that was built ahead of time does not wait by itself, so it is never dependent.
+    fn load(&self, kernel: &Kernel, code: Code, is_dependent: bool) -> Result<Function> {
+        let is_listed = matches!(code, Code::Listed(_));
+        let (module, entry, is_dependent) = match code {
+            Code::Source(source) | Code::Listed(source) => {
+                let source = if is_dependent { launcher::as_dependent(&source) } else { source };
+                (self.compile(kernel, &source)?, "castiron_kernel".into(), is_dependent)
+            }
+            Code::FatBinary { image, entry } => (self.fat_binary(image)?, entry, false),
         };
         let entry = CString::new(entry).unwrap_or_default();
         // SAFETY: the module is loaded in this context.
         let handle = unsafe { result::module::get_function(module.0, entry) };
-        Ok(Function { handle: Handle(handle.during("cuModuleGetFunction", self.ordinal)?), module })
+        Ok(Function {
+            handle: Handle(handle.during("cuModuleGetFunction", self.ordinal)?),
+            module,
+            is_dependent,
+            is_listed,
+        })
     }
 
     fn compile(&self, kernel: &Kernel, source: &str) -> Result<Module> {
@@ -253,7 +308,7 @@ impl Context {
             module = load(&compiled.ptx);
         }
         let module = self.loaded(module, "install an NVRTC no newer than the driver")?;
-        unpoisoned(self.modules.lock()).push(Loaded { module, image: None, is_captured: false });
+        unpoisoned(self.modules.lock()).push(Loaded { module, image: None, is_kept: false });
         Ok(module)
     }
 
@@ -266,7 +321,7 @@ impl Context {
         let module = unsafe { result::module::load_data(image.as_ptr().cast()) };
         let module =
             self.loaded(module, "build with an nvcc no newer than the driver, and this GPU in CASTIRON_CUDA_ARCHS")?;
-        modules.push(Loaded { module, image: address, is_captured: false });
+        modules.push(Loaded { module, image: address, is_kept: false });
         Ok(module)
     }
 
@@ -284,32 +339,17 @@ impl Context {
         }
     }
 
-    /// # Safety
-    /// The function and the stream must be this context's, and the arguments must be what the kernel needs.
-    pub unsafe fn launch(
-        &self,
-        function: Function,
-        stream: &CudaStream,
-        blocks: u32,
-        threads: u32,
-        shared_bytes: u32,
-        arguments: &mut [*mut c_void],
-    ) -> Result<()> {
+    /// Keeps the function loaded for as long as the context lives.
+    pub(super) fn keep(&self, function: Function) {
+        unpoisoned(self.modules.lock())
+            .iter_mut()
+            .for_each(|loaded| loaded.is_kept |= loaded.module == function.module);
+    }
+
+    pub(super) fn keep_if_capturing(&self, function: Function, stream: &CudaStream) -> Result<()> {
         if capture::is_capturing(stream).during("cuStreamIsCapturing", self.ordinal)? {
-            let mut modules = unpoisoned(self.modules.lock());
-            modules.iter_mut().for_each(|loaded| loaded.is_captured |= loaded.module.0 == function.module.0);
+            self.keep(function);
         }
-        // SAFETY: passed on to the caller.
-        unsafe {
-            result::launch_kernel(
-                function.handle.0,
-                (blocks, 1, 1),
-                (threads, 1, 1),
-                shared_bytes,
-                stream.cu_stream(),
-                arguments,
-            )
-        }
-        .during("cuLaunchKernel", self.ordinal)
+        Ok(())
     }
 }

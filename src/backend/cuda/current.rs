@@ -16,6 +16,7 @@ pub(crate) struct Current {
 }
 
 impl Current {
+    #[inline(always)]
     pub fn enter(context: &CudaContext) -> Result<Self> {
         Self::try_enter(context).during("making the context current", context.ordinal())
     }
@@ -25,6 +26,7 @@ impl Current {
         Self::try_relaxed(context).during("making the context current", context.ordinal())
     }
 
+    #[inline(always)]
     pub(super) fn try_enter(context: &CudaContext) -> Result<Self, DriverError> {
         // SAFETY: the wrapper keeps its context alive.
         unsafe { Self::push(context.cu_ctx()) }
@@ -36,6 +38,7 @@ impl Current {
 
     /// # Safety
     /// The context must be alive.
+    #[inline(always)]
     pub(super) unsafe fn push(context: sys::CUcontext) -> Result<Self, DriverError> {
         let is_pushed = result::ctx::get_current()? != Some(context);
         if is_pushed {
@@ -49,10 +52,8 @@ impl Current {
         self.callers_mode = Some(exchange_mode(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?);
         Ok(self)
     }
-}
 
-impl Drop for Current {
-    fn drop(&mut self) {
+    fn restore(&self) {
         let mut restored = self.callers_mode.map_or(Ok(()), |mode| exchange_mode(mode).map(drop));
         if self.is_pushed {
             // SAFETY: the call writes one handle.
@@ -64,12 +65,22 @@ impl Drop for Current {
     }
 }
 
+impl Drop for Current {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_pushed || self.callers_mode.is_some() {
+            self.restore();
+        }
+    }
+}
+
 fn exchange_mode(mut mode: sys::CUstreamCaptureMode) -> Result<sys::CUstreamCaptureMode, DriverError> {
     // SAFETY: the call reads and writes one mode.
     unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().map(|()| mode)
 }
 
 /// Reports an error that cudarc held back, from a destructor of its own or of this crate's.
+#[inline]
 pub(super) fn check_earlier_calls(context: &CudaContext) -> Result<()> {
     context.check_err().during("an earlier call", context.ordinal())
 }

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
-use std::{fmt, sync::OnceLock};
+use std::{ffi::c_void, fmt, sync::OnceLock};
 
 /// The oldest driver with every function that the crate calls.
 const OLDEST_DRIVER: Version = Version { major: 12, minor: 0 };
@@ -34,6 +34,14 @@ impl<T> Clone for Handle<T> {
 }
 
 impl<T> Copy for Handle<T> {}
+
+impl<T> PartialEq for Handle<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Eq for Handle<T> {}
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: the driver locks what a handle names, so threads may share one.
@@ -51,8 +59,29 @@ struct Driver {
         *mut *const sys::CUgraphNode,
         *mut usize,
     ) -> sys::CUresult,
+    launch: unsafe extern "C" fn(&LaunchConfig<'_>, sys::CUfunction, *mut *mut c_void, *mut c_void) -> sys::CUresult,
 }
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig<'a> {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: sys::CUstream,
+    attributes: &'a LaunchAttribute,
+    attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C, align(8))]
+struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+#[inline]
 fn driver() -> Result<&'static Driver> {
     static DRIVER: OnceLock<Driver> = OnceLock::new();
     DRIVER.get().map_or_else(|| probe().map(|driver| DRIVER.get_or_init(|| driver)), Ok)
@@ -102,6 +131,7 @@ fn probe() -> Result<Driver> {
             version,
             context_id: *library.get("cuCtxGetId")?,
             capture_info: *library.get("cuStreamGetCaptureInfo_v2")?,
+            launch: *library.get("cuLaunchKernelEx")?,
         })
     };
     bind().map_err(|error| missing(with_cause(&error)))
@@ -112,6 +142,26 @@ pub(super) fn context_id(context: &CudaContext) -> Result<u64> {
     let (get, mut id) = (driver()?.context_id, 0);
     // SAFETY: the context is alive, and the call writes one integer.
     unsafe { get(context.cu_ctx(), &mut id) }.result().during("cuCtxGetId", context.ordinal()).map(|()| id)
+}
+
+/// Launches a kernel that may start before the kernel ahead of it on the stream has ended.
+///
+/// # Safety
+/// As for `cuLaunchKernel`, and the kernel must run `griddepcontrol.wait` before it touches global memory.
+#[inline]
+pub(super) unsafe fn launch_dependent(
+    function: sys::CUfunction,
+    [blocks, threads, shared_bytes]: [u32; 3],
+    stream: sys::CUstream,
+    arguments: *mut *mut c_void,
+) -> Result<sys::CUresult> {
+    /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, allowed.
+    static EARLY_START: LaunchAttribute =
+        LaunchAttribute { id: 6, padding: 0, value: [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0] };
+    let (grid, block) = ([blocks, 1, 1], [threads, 1, 1]);
+    let config = LaunchConfig { grid, block, shared_bytes, stream, attributes: &EARLY_START, attribute_count: 1 };
+    // SAFETY: the structs have the layouts in cuda.h, and the caller vouches for the rest.
+    Ok(unsafe { (driver()?.launch)(&config, function, arguments, std::ptr::null_mut()) })
 }
 
 pub(super) struct Capture {
@@ -166,6 +216,11 @@ fn describe(error: DriverError) -> String {
     format!("{text} ({:?})", error.0)
 }
 
+#[cold]
+fn failure(error: DriverError, call: &'static str, ordinal: usize) -> Error {
+    Error::Driver { device: format!("cuda:{ordinal}"), call, message: describe(error) }
+}
+
 /// Turns a driver's result into the crate's.
 pub(crate) trait During<T> {
     fn during(self, call: &'static str, ordinal: usize) -> Result<T>;
@@ -177,7 +232,7 @@ pub(crate) trait During<T> {
 impl<T> During<T> for Result<T, DriverError> {
     #[inline]
     fn during(self, call: &'static str, ordinal: usize) -> Result<T> {
-        self.map_err(|error| Error::Driver { device: format!("cuda:{ordinal}"), call, message: describe(error) })
+        self.map_err(|error| failure(error, call, ordinal))
     }
 
     fn allocating(self, call: &'static str, ordinal: usize, bytes: usize) -> Result<T> {

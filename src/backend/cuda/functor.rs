@@ -12,7 +12,7 @@ macro_rules! kernel_files {
 pub(super) use kernel_files;
 
 /// All that a functor needs after the caster. It can be repeated in one file.
-pub const FUNCTOR_SUPPORT: &str = kernel_files!("loops/ops.cuh" "loops/functor.cuh");
+pub const FUNCTOR_SUPPORT: &str = kernel_files!("loops/ops.cuh" "loops/functor.cuh" "loops/packed.cuh");
 const LOOP_SUPPORT: &str = kernel_files!("params.h" "loops/memory.cuh" "loops/variant.cuh");
 
 /// Each table takes at most 512 bytes of shared memory and a barrier.
@@ -102,6 +102,9 @@ impl<'a> Functor<'a> {
                 format!("clip_ordered({}, {}.get(0), {}.get(0))", names[0], names[1], names[2])
             }
             Step::Op(Primitive::Clip) => format!("clip({args})"),
+            Step::Op(op) if node.dtype.bits() == 16 && *op != Primitive::Select => {
+                format!("packed_{}({args})", op.name())
+            }
             &Step::Op(op) => {
                 if op.is_sequence() && !self.sequences.contains(&op) {
                     self.sequences.push(op);

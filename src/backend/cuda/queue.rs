@@ -3,7 +3,8 @@
 use super::address::{Address, Turn};
 use super::context::Bound;
 use super::current::{Current, check_earlier_calls};
-use super::driver::{During, device_count};
+use super::driver::{During, active_capture, device_count};
+use super::launcher::Launcher;
 use super::stream::SharedStream;
 use super::{Context, DeviceBuffer, PinnedBuffer, capture, deferred, groups, loops, nvrtc, peer};
 use crate::backend::{Backend, Buffer, Job, Memory, Place};
@@ -16,9 +17,11 @@ use std::{any::Any, fmt, ops::Range, sync::Arc};
 
 pub(crate) struct Cuda {
     pub stream: SharedStream,
+    /// Whether the caller chose programmatic dependent launch.
+    pub is_dependent: bool,
 }
 
-pub(crate) fn open(index: usize) -> Result<Cuda> {
+pub(super) fn check_exists(index: usize) -> Result<()> {
     let count = device_count()?;
     if index >= count {
         let remedy = "check the list in `nvidia-smi -L`, and CUDA_VISIBLE_DEVICES".into();
@@ -28,30 +31,65 @@ pub(crate) fn open(index: usize) -> Result<Cuda> {
             remedy,
         });
     }
+    Ok(())
+}
+
+pub(crate) fn open(index: usize) -> Result<Cuda> {
+    check_exists(index)?;
     if !cfg!(feature = "nvcc") {
         nvrtc::compiler()?;
     }
     let stream = SharedStream::open(index)?;
     Context::bind(stream.context())?;
-    Ok(Cuda { stream })
+    Ok(Cuda { stream, is_dependent: false })
 }
 
 /// # Safety
 /// As for `Backend::launch`.
-pub(crate) unsafe fn launch(turn: &Turn<'_>, job: &Job<'_>) -> Result<()> {
+pub(crate) unsafe fn launch(turn: &Turn<'_>, job: &Job<'_>, is_dependent: bool) -> Result<()> {
     let context = Context::bind(turn.stream.context())?;
+    let launcher = Launcher::on(&context, turn.stream, is_dependent);
     // SAFETY: passed on to the caller.
-    turn.in_order(job.memory, || unsafe {
-        match &job.plan.groups {
-            Some(groups) => groups::launch(&context, turn.stream, job, groups, 0),
-            None => loops::launch(&context, turn.stream, job),
+    turn.in_order(job.memory, || unsafe { launcher.run(job) })
+}
+
+impl Launcher<'_> {
+    /// # Safety
+    /// Unless the calls go into a list: as for `Backend::launch`, and the memory must be ready on the stream.
+    pub(super) unsafe fn run(&self, job: &Job<'_>) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match &job.plan.groups {
+                Some(groups) => groups::launch(self, job, groups, 0),
+                None => loops::launch(self, job),
+            }
         }
-    })
+    }
 }
 
 impl Cuda {
     pub fn on(stream: &Arc<CudaStream>) -> Self {
-        Self { stream: SharedStream::new(stream) }
+        Self { stream: SharedStream::new(stream), is_dependent: false }
+    }
+
+    /// Makes the context current, once any error that was held back is reported.
+    #[inline(always)]
+    pub fn enter(&self) -> Result<Current> {
+        check_earlier_calls(self.stream.context())?;
+        Current::enter(self.stream.context())
+    }
+
+    /// If the stream is in a capture other than `last`, keeps a value for as long as that graph lives.
+    pub fn share_with_capture<T: Send + Sync + 'static>(
+        &self,
+        _: &Current,
+        last: &mut Option<u64>,
+        value: impl FnOnce() -> T,
+    ) {
+        if let Some(capture) = active_capture(&self.stream).filter(|capture| *last != Some(capture.id)) {
+            *last = Some(capture.id);
+            capture::park(&self.stream, value());
+        }
     }
 
     fn ordinal(&self) -> usize {
@@ -108,11 +146,16 @@ impl Backend for Cuda {
         Ok(Box::new(buffer))
     }
 
+    fn allocate_workspace(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(DeviceBuffer::<u64>::allocate_outside_graph(&self.stream, bytes.div_ceil(8))?))
+    }
+
     fn prepare(&self, kernel: &Kernel, plan: &Plan) -> Result<()> {
         let context = Context::bind(self.stream.context())?;
+        let launcher = Launcher::on(&context, &self.stream, self.is_dependent);
         match &plan.groups {
-            Some(groups) => groups::prepare(&context, kernel, plan, groups),
-            None => loops::prepare(&context, kernel, plan),
+            Some(groups) => groups::prepare(&launcher, kernel, plan, groups),
+            None => loops::prepare(&launcher, kernel, plan),
         }
     }
 
@@ -122,7 +165,15 @@ impl Backend for Cuda {
 
     unsafe fn launch(&self, job: &Job<'_>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { launch(&Turn::on(&self.stream), job) }
+        unsafe { launch(&Turn::on(&self.stream), job, self.is_dependent) }
+    }
+
+    unsafe fn launch_all(&self, jobs: &[Job<'_>]) -> Result<()> {
+        let context = Context::bind(self.stream.context())?;
+        let launcher = Launcher::on(&context, &self.stream, self.is_dependent);
+        let memory: Vec<_> = jobs.iter().flat_map(|job| job.memory).copied().collect();
+        // SAFETY: passed on to the caller.
+        Turn::on(&self.stream).in_order(&memory, || unsafe { launcher.run_all(jobs) })
     }
 
     unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {

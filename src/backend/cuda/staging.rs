@@ -1,23 +1,32 @@
 //! Transfers through a few reused pinned buffers, so that the host fills one while the bus empties another.
+//!
+//! The CPU back end shares each piece among its threads, and waits for them all before the next. Waking and joining
+//! them can take longer than a small piece needs on the bus, so a large transfer's pieces grow with the threads.
 
 use super::driver::{During, Handle};
-use crate::backend::unpoisoned;
+use crate::backend::{cpu::with_default_environment, unpoisoned};
 use crate::error::Result;
 use cudarc::driver::{CudaStream, result, sys};
 use std::{collections::VecDeque, ops::Range, sync::Mutex};
 
 /// Idle buffers kept per context. A transfer in progress holds at most two more.
 const MAX_IDLE: usize = 4;
+/// A piece has half of the least size for each thread, up to this many. More threads than this outrun any bus.
+const MAX_THREADS: usize = 16;
+/// The bus is idle while the host works on the first piece or the last, so pieces grow only while there are this many.
+const MIN_GROWN_PIECES: usize = 8;
 
 pub(super) struct Staging {
     ordinal: usize,
-    piece_bytes: usize,
+    /// A power of two, as every piece's size is.
+    least_piece_bytes: usize,
     /// Oldest first.
     idle: Mutex<VecDeque<PinnedSlot>>,
 }
 
 struct PinnedSlot {
     start: Handle<u8>,
+    bytes: usize,
     /// Complete when the last copy that used the buffer is.
     done: Handle<sys::CUevent_st>,
 }
@@ -26,8 +35,8 @@ struct PinnedSlot {
 struct Lease<'a>(Option<PinnedSlot>, &'a Staging);
 
 impl Staging {
-    pub fn new(ordinal: usize, piece_bytes: usize) -> Self {
-        Self { ordinal, piece_bytes, idle: Mutex::default() }
+    pub fn new(ordinal: usize, least_piece_bytes: usize) -> Self {
+        Self { ordinal, least_piece_bytes, idle: Mutex::default() }
     }
 
     /// # Safety
@@ -39,8 +48,9 @@ impl Staging {
         bytes: usize,
         fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        for range in self.pieces(bytes) {
-            let mut lease = self.lease()?;
+        let piece_bytes = self.piece_bytes(bytes);
+        for range in pieces(bytes, piece_bytes) {
+            let mut lease = self.lease(piece_bytes)?;
             let staged = lease.bytes(range.len())?;
             fill(range.start, staged)?;
             // SAFETY: the caller vouches for the destination, and the lease keeps the source until the copy is done.
@@ -60,8 +70,9 @@ impl Staging {
         bytes: usize,
         drain: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let mut requests = self.pieces(bytes).map(|range| {
-            let mut lease = self.lease()?;
+        let piece_bytes = self.piece_bytes(bytes);
+        let mut requests = pieces(bytes, piece_bytes).map(|range| {
+            let mut lease = self.lease(piece_bytes)?;
             // SAFETY: the caller vouches for the source, and the lease keeps the destination until the copy is done.
             unsafe {
                 result::memcpy_dtoh_async(lease.bytes(range.len())?, from + range.start as u64, stream.cu_stream())
@@ -76,31 +87,45 @@ impl Staging {
         Ok(())
     }
 
-    fn pieces(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> {
-        (0..bytes).step_by(self.piece_bytes).map(move |start| start..bytes.min(start + self.piece_bytes))
+    fn piece_bytes(&self, bytes: usize) -> usize {
+        let growth = match bytes / self.least_piece_bytes / MIN_GROWN_PIECES {
+            0 | 1 => 1,
+            // Asking may start the pool, whose threads inherit the environment.
+            most => (with_default_environment(rayon::current_num_threads).min(MAX_THREADS) / 2).clamp(1, most),
+        };
+        self.least_piece_bytes << growth.ilog2()
     }
 
-    /// Reuses a buffer that is finished, or else grows the pool, or else takes the oldest.
-    fn lease(&self) -> Result<Lease<'_>> {
-        let reused = {
+    /// Reuses a buffer that is large enough and finished, or else grows the pool, or else takes the oldest. If the pool
+    /// is full and has a buffer that is too small, a new one takes that one's place.
+    fn lease(&self, bytes: usize) -> Result<Lease<'_>> {
+        let taken = {
             let mut idle = unpoisoned(self.idle.lock());
             // SAFETY: the event is alive.
-            let finished = idle.iter().position(|piece| unsafe { result::event::query(piece.done.0) }.is_ok());
-            finished.or((idle.len() >= MAX_IDLE).then_some(0)).and_then(|index| idle.remove(index))
+            let is_finished = |piece: &PinnedSlot| unsafe { result::event::query(piece.done.0) }.is_ok();
+            let ready = idle.iter().position(|piece| piece.bytes >= bytes && is_finished(piece));
+            let spare =
+                (idle.len() >= MAX_IDLE).then(|| idle.iter().position(|piece| piece.bytes < bytes).unwrap_or(0));
+            ready.or(spare).and_then(|index| idle.remove(index))
         };
-        Ok(Lease(Some(reused.map_or_else(|| self.allocate(), Ok)?), self))
+        let piece = match taken {
+            Some(piece) if piece.bytes >= bytes => piece,
+            Some(small) => self.retire(small).and_then(|()| self.allocate(bytes))?,
+            None => self.allocate(bytes)?,
+        };
+        Ok(Lease(Some(piece), self))
     }
 
-    fn allocate(&self) -> Result<PinnedSlot> {
+    fn allocate(&self, bytes: usize) -> Result<PinnedSlot> {
         let done =
             result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate", self.ordinal)?;
         // SAFETY: the memory is zeroed before any read, and on failure the new event has no other user.
         // It is not write-combined, which would make the host's reads crawl.
         unsafe {
-            let start = result::malloc_host(self.piece_bytes, 0).inspect_err(|_| _ = result::event::destroy(done));
-            let start = start.allocating("cuMemHostAlloc", self.ordinal, self.piece_bytes)?.cast::<u8>();
-            start.write_bytes(0, self.piece_bytes);
-            Ok(PinnedSlot { start: Handle(start), done: Handle(done) })
+            let start = result::malloc_host(bytes, 0).inspect_err(|_| _ = result::event::destroy(done));
+            let start = start.allocating("cuMemHostAlloc", self.ordinal, bytes)?.cast::<u8>();
+            start.write_bytes(0, bytes);
+            Ok(PinnedSlot { start: Handle(start), bytes, done: Handle(done) })
         }
     }
 
@@ -135,6 +160,10 @@ impl Staging {
     }
 }
 
+fn pieces(bytes: usize, piece_bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..bytes).step_by(piece_bytes).map(move |start| start..bytes.min(start + piece_bytes))
+}
+
 impl Lease<'_> {
     fn piece(&self) -> &PinnedSlot {
         self.0.as_ref().expect("only `drop` takes it")
@@ -145,7 +174,7 @@ impl Lease<'_> {
         // SAFETY: the event is alive. Once it is complete only this lease uses the buffer, which is initialised.
         unsafe {
             result::event::synchronize(self.piece().done.0).during("cuEventSynchronize", self.1.ordinal)?;
-            Ok(std::slice::from_raw_parts_mut(self.piece().start.0, len.min(self.1.piece_bytes)))
+            Ok(std::slice::from_raw_parts_mut(self.piece().start.0, len.min(self.piece().bytes)))
         }
     }
 

@@ -13,6 +13,9 @@ use std::ops::{Range, RangeInclusive};
 /// Shaders count elements along an axis, and in a group, in 32 bits.
 const MOST_ELEMENTS: usize = 1 << 31;
 
+/// The turns that `put.wgsl` may take: one for each of the lanes that run together on a software driver.
+const PUT_TURNS: usize = 17;
+
 /// For each axis a range of groups, and then one of the segments in each.
 type Region = SmallVec<[Range<usize>; 6]>;
 
@@ -30,12 +33,16 @@ pub(super) struct GroupCutter<'a> {
 }
 
 /// The most elements that a team can take without running out of turns.
-fn longest_group(kernel: &Kernel, policy: &Policy) -> usize {
+fn longest_group(kernel: &Kernel, plan: &Plan, policy: &Policy) -> usize {
     // Besides its nodes' turns, a walk has its own, and a share of those that end it and the loop over blocks.
     let turns = |walk: Vec<usize>| 2 + walk.into_iter().map(|id| loop_turns(&kernel.nodes[id])).sum::<usize>();
     let joins = kernel.nodes.iter().filter(|node| matches!(node.step, Step::Reduce(_, Level::Group))).count();
     let spare = MOST_TURNS.saturating_sub(joins * (policy.threads.ilog2() as usize + 1));
-    (spare / walks_per_element(kernel).map(turns).sum::<usize>()).checked_ilog2().map_or(0, |log| policy.threads << log)
+    let maps = plan.groups.iter().flat_map(|groups| &groups.maps[plan.inputs().len()..]);
+    let retries = PUT_TURNS * maps.filter(|map| map.indexed.is_some()).count();
+    (spare / (retries + walks_per_element(kernel).map(turns).sum::<usize>()))
+        .checked_ilog2()
+        .map_or(0, |log| policy.threads << log)
 }
 
 /// See `Backend::segment_len`. A segment must also lie within one binding of each operand.
@@ -50,7 +57,7 @@ pub(super) fn segment_len(kernel: &Kernel, plan: &Plan, policy: &Policy) -> Opti
             map.swizzle.is_some() || span / 8 * track.bits as usize <= policy.window_bytes / 2
         })
     };
-    let mut len = policy.segment.min(longest_group(kernel, policy)).max(LEAST_SEGMENT);
+    let mut len = policy.segment.min(longest_group(kernel, plan, policy)).max(LEAST_SEGMENT);
     while len > LEAST_SEGMENT && !fits(len) {
         len /= 2;
     }
@@ -67,7 +74,7 @@ impl<'a> GroupCutter<'a> {
                 .nodes
                 .iter()
                 .any(|node| matches!(node.step, Step::Reduce(_, Level::Group) | Step::Index(Level::Group)));
-        let longest = longest_group(kernel, policy);
+        let longest = longest_group(kernel, plan, policy);
         let least_run = policy.least_run.min(longest / policy.threads).max(groups.block.unwrap_or(1));
         let group = plan.group_shape().filter(|_| needs_groups);
         let [height, width] = group.unwrap_or([1, least_run]);
@@ -106,6 +113,15 @@ impl<'a> GroupCutter<'a> {
             let axis = if let Some(axis) = divisible.clone().find(|&axis| axis + variant.rank < self.sides.len()) {
                 axis
             } else if let Some(i) = windows.iter().position(|window| window.len() > self.policy.window_bytes) {
+                if self.maps[i].indexed.is_some_and(|it| {
+                    it.limit as usize * it.stride.unsigned_abs() / 8 * self.plan.tracks[i].bits as usize
+                        > self.policy.window_bytes
+                }) {
+                    return Err(format!(
+                        "indexed rows that span more than the {} bytes that it binds",
+                        self.policy.window_bytes
+                    ));
+                }
                 let bytes = |&axis: &usize| window_of(&halves(&region, axis)[1], i).map(|window| window.len());
                 divisible.min_by_key(bytes).ok_or_else(|| {
                     let (bytes, most) = (windows[i].len(), self.policy.window_bytes);
@@ -146,6 +162,8 @@ impl<'a> GroupCutter<'a> {
             words.extend(
                 (fixed..rank).flat_map(|axis| [track.strides[axis] as usize, map.blocks[axis].min(MOST_ELEMENTS)]),
             );
+            words
+                .extend(map.indexed.iter().flat_map(|it| [(it.limit as usize).min(MOST_ELEMENTS), it.stride as usize]));
             if let Some(Swizzle { shift, offset, strides }) = map.swizzle {
                 words.extend([shift as usize, offset.wrapping_sub(start)]);
                 words.extend(strides.map(|stride| stride as usize));
@@ -187,7 +205,8 @@ impl<'a> GroupCutter<'a> {
             let along_axes = (elements.iter().enumerate())
                 .map(|(axis, range)| ends(range).map(|index| distance(track, map, axis, index)));
             let along_segments = ends(segments).map(|segment| segment as isize * map.segment_stride);
-            let addresses = reach(track.offset, along_axes.chain([along_segments]));
+            let any_row = map.indexed.map(|indexed| [0, (indexed.limit - 1) as isize * indexed.stride]);
+            let addresses = reach(track.offset, along_axes.chain([along_segments]).chain(any_row));
             (first, last) = (first.min(*addresses.start()), last.max(*addresses.end()));
         }
         let mut addresses = first..=last;

@@ -18,6 +18,7 @@ pub(crate) use source::{Dialect, Shader};
 use super::{Backend, Buffer, Job, Memory, Place, unpoisoned};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::layout::Layout;
 use crate::plan::Plan;
 use crate::program::{Kernel, Primitive};
 use groups::GroupCutter;
@@ -29,7 +30,7 @@ use smallvec::SmallVec;
 use source::is_raised;
 use std::sync::{Arc, Mutex, Weak};
 use std::{any::Any, fmt, ops::Range};
-use variant::Variant;
+use variant::{Form, Variant};
 
 /// One in-order queue of a compute API. Prints as the device's name.
 pub(crate) trait Driver: Any + fmt::Display + Send + Sync {
@@ -154,15 +155,25 @@ impl<D: Driver> Portable<D> {
         })
     }
 
-    /// Whether input 0 and the output, if they are one buffer, must be one binding.
-    fn can_merge_bindings(&self, kernel: &Kernel, plan: &Plan) -> bool {
-        let alike = match (plan.inputs(), plan.outputs()) {
-            ([input, ..], [output]) => {
+    /// The inputs that, in the memory of the sole output, would share its binding.
+    fn mergeable(&self, kernel: &Kernel, plan: &Plan) -> impl Iterator<Item = usize> {
+        let is_wanted = self.0.policy.limits.dialect == Dialect::Wgsl && !is_raised(kernel.node(kernel.outputs[0]));
+        (0..plan.inputs().len()).filter(move |&input| match (&plan.tracks[input], plan.outputs()) {
+            (input, [output]) if is_wanted => {
                 input.bits == output.bits && (plan.groups.is_some() || input.access == output.access)
             }
             _ => false,
-        };
-        alike && !is_raised(kernel.node(kernel.outputs[0])) && self.0.policy.limits.dialect == Dialect::Wgsl
+        })
+    }
+
+    /// WGSL cannot read a buffer through one binding and write it through another, so such inputs are read from this.
+    fn duplicate(&self, memory: Memory<'_>) -> Result<Box<dyn Buffer>> {
+        let words = Self::allocation(memory)?.capacity / 4;
+        let (copy, layout) = (self.allocate(DType::U32, words)?, Layout::flat(words));
+        let (kernel, plan) = (&Kernel::copy(DType::U32), &Plan::new(&[(&layout, 32)], &[(&layout, 32)], &[]));
+        // SAFETY: both buffers hold that many words, and the second is new.
+        unsafe { self.launch(&Job { kernel, scalars: &[], plan, memory: &[memory, copy.memory()] })? };
+        Ok(copy)
     }
 }
 
@@ -193,7 +204,7 @@ impl<D: Driver> Backend for Portable<D> {
 
     fn prepare(&self, kernel: &Kernel, plan: &Plan) -> Result<()> {
         let State { driver, policy, pipelines, .. } = &*self.0;
-        for in_place in [false, self.can_merge_bindings(kernel, plan)] {
+        for in_place in self.mergeable(kernel, plan).map(Some).chain([None]) {
             pipelines.get(driver, kernel, Variant::fastest(kernel, plan, in_place, policy), policy)?;
             if plan.groups.is_none() {
                 pipelines.get(driver, kernel, Variant::gather(plan, in_place, policy), policy)?;
@@ -211,8 +222,27 @@ impl<D: Driver> Backend for Portable<D> {
         let buffers =
             job.memory.iter().map(|&memory| Self::allocation(memory)).collect::<Result<SmallVec<[_; 4]>>>()?;
         let capacities: SmallVec<[_; 4]> = buffers.iter().map(|buffer| buffer.capacity).collect();
-        let in_place = self.can_merge_bindings(kernel, plan) && std::ptr::eq(buffers[0], buffers[buffers.len() - 1]);
-        let fastest = Variant::fastest(kernel, plan, in_place, policy);
+        let (inputs, maps) = (plan.inputs().len(), plan.groups.as_ref().map_or(&[][..], |groups| &groups.maps));
+        let is_written = |input: usize| buffers[inputs..].iter().any(|&output| std::ptr::eq(output, buffers[input]));
+        let in_place = self.mergeable(kernel, plan).find(|&input| {
+            is_written(input) && plan.tracks[input] == plan.tracks[inputs] && maps.get(input) == maps.get(inputs)
+        });
+        if let Some(input) = (0..inputs).find(|&input| is_written(input) && in_place != Some(input))
+            && policy.limits.dialect == Dialect::Wgsl
+        {
+            let copy = self.duplicate(job.memory[input])?;
+            let source = |(k, &own): (usize, _)| {
+                if k < inputs && std::ptr::eq(buffers[k], buffers[input]) { copy.memory() } else { own }
+            };
+            let memory: SmallVec<[_; 4]> = job.memory.iter().enumerate().map(source).collect();
+            // SAFETY: the copy holds all that the inputs' buffer does.
+            return unsafe { self.launch(&Job { memory: &memory, ..*job }) };
+        }
+        let mut fastest = Variant::fastest(kernel, plan, in_place, policy);
+        // The vector loop rewrites what lies beside the ends of a row, which may be another output's.
+        if matches!(fastest.form, Form::Vector { .. }) && overlap::share_memory(driver, &buffers[inputs..])? {
+            fastest = Variant::gather(plan, in_place, policy);
+        }
 
         // Whatever can be refused is refused before anything is written.
         overlap::check(driver, plan, &buffers)?;
@@ -233,7 +263,8 @@ impl<D: Driver> Backend for Portable<D> {
         for (compiled, mut piece) in ready {
             piece.arguments.extend(compiled.values(job.scalars));
             let operands = buffers.iter().map(|buffer| buffer.buffer()).zip(piece.windows);
-            let bindings: SmallVec<[_; 4]> = operands.skip(in_place.into()).collect();
+            let bindings: SmallVec<[_; 4]> =
+                operands.enumerate().filter(|&(k, _)| Some(k) != in_place).map(|(_, it)| it).collect();
             let (pipeline, arguments, groups) = (&*compiled.pipeline, &piece.arguments, piece.groups);
             // SAFETY: the shader was made for this piece's variant, and each window, which was checked above, covers
             // every block that its loop touches.

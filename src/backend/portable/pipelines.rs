@@ -43,7 +43,8 @@ impl<D: Driver> Pipelines<D> {
             return Ok(found.clone());
         }
         let unsupported = |what| Error::Unsupported { device: driver.to_string(), what };
-        let (bindings, most) = (operand_bits(kernel).count() - usize::from(variant.in_place), policy.limits.bindings);
+        let (bindings, most) =
+            (operand_bits(kernel).count() - usize::from(variant.in_place.is_some()), policy.limits.bindings);
         if bindings > most {
             let what = format!("{bindings} tensors in one pass, since it binds at most {most}; evaluate a part first");
             return Err(unsupported(what));

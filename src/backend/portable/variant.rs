@@ -12,8 +12,8 @@ pub(super) struct Variant {
     pub rank: usize,
     /// A bit for each input that is broadcast in a vector loop or staged in a tiled one, or each swizzled operand.
     pub special: u64,
-    /// Input 0 is read through the output's binding.
-    pub in_place: bool,
+    /// The input that is read through the sole output's binding.
+    pub in_place: Option<usize>,
 }
 
 /// A template in `kernels/portable/loops`, with the count of consecutive elements that a thread takes.
@@ -29,9 +29,10 @@ pub(super) enum Form {
         axis: usize,
         run: usize,
     },
-    /// With the level of each output.
+    /// With the level of each output, and a bit for each indexed operand.
     Grouped {
         levels: [Level; MAX_OUTPUTS],
+        indexed: u64,
     },
 }
 
@@ -39,21 +40,22 @@ impl Variant {
     /// The axes of the grouped loop, whatever the plan's, so that one shader serves every layout.
     pub const GROUPED_RANK: usize = 5;
 
-    fn grouped(plan: &Plan, groups: &Groups, in_place: bool) -> Self {
+    fn grouped(plan: &Plan, groups: &Groups, in_place: Option<usize>) -> Self {
         let maps = &groups.maps[..plan.operands().len()];
         let outputs = &maps[plan.inputs().len()..];
         let levels = std::array::from_fn(|output| outputs.get(output).map_or(Level::Uniform, |map| map.level));
         let special = maps.iter().enumerate().map(|(i, map)| u64::from(map.swizzle.is_some()) << i).sum();
-        Self { form: Form::Grouped { levels }, rank: Self::GROUPED_RANK, special, in_place }
+        let indexed = maps.iter().enumerate().map(|(i, map)| u64::from(map.indexed.is_some()) << i).sum();
+        Self { form: Form::Grouped { levels, indexed }, rank: Self::GROUPED_RANK, special, in_place }
     }
 
     /// The loop that is correct for any plan without groups.
-    pub fn gather(plan: &Plan, in_place: bool, policy: &Policy) -> Self {
+    pub fn gather(plan: &Plan, in_place: Option<usize>, policy: &Policy) -> Self {
         Self { form: Form::Gather { run: run(plan, policy) }, rank: plan.shape.len(), special: 0, in_place }
     }
 
     /// The loop for a plan whose lengths and alignment turn out to suit it.
-    pub fn fastest(kernel: &Kernel, plan: &Plan, in_place: bool, policy: &Policy) -> Self {
+    pub fn fastest(kernel: &Kernel, plan: &Plan, in_place: Option<usize>, policy: &Policy) -> Self {
         if let Some(groups) = &plan.groups {
             return Self::grouped(plan, groups, in_place);
         }
@@ -85,6 +87,12 @@ impl Variant {
             }
             Loop::Gather => gather,
         }
+    }
+
+    /// An operand's `Indexed::by`, in a kernel with so many inputs.
+    pub fn indices_of(self, operand: usize, inputs: usize) -> Option<usize> {
+        let Form::Grouped { indexed, .. } = self.form else { return None };
+        (indexed >> operand & 1 == 1).then(|| inputs - (indexed >> operand).count_ones() as usize)
     }
 
     pub fn is_special(self, operand: usize) -> bool {

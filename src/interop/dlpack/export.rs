@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::layout::{Layout, Order};
 use crate::program::Kernel;
 use crate::tensor::kind::Kind;
-use crate::tensor::{Device, Pass, Raw, Tensor};
+use crate::tensor::{Device, Elementwise, Raw, Tensor};
 use std::ptr::{NonNull, null_mut};
 
 /// Gives a consumer a copy of its own, and waits until that is complete. The consumer must call the deleter once.
@@ -20,7 +20,7 @@ use std::ptr::{NonNull, null_mut};
 /// [`hand_over`] avoids the copy and both waits.
 pub fn export<T: Kind>(tensor: &Tensor<T>) -> Result<NonNull<ManagedTensor>> {
     let (device, kernel) = (tensor.device(), Kernel::copy(tensor.dtype()));
-    let (place, pass) = (identify(device)?, Pass::copy(&kernel, tensor.raw.clone()));
+    let (place, pass) = (identify(device)?, Elementwise::copy(&kernel, tensor.raw.clone()));
     let copy = allocate_for_any_stream(device, tensor.dtype(), pass.result_layout(order_for(tensor.dtype()))?)?;
     // SAFETY: the copy is new.
     unsafe { pass.deliver(&copy)? };
@@ -37,23 +37,37 @@ pub fn hand_over<T: Kind>(
     mut tensor: Tensor<T>,
     consumer: &Device,
 ) -> Result<NonNull<ManagedTensor>, Rejected<Tensor<T>>> {
-    let mut give = || {
-        let place = identify(consumer)?;
-        let (raw, flags) =
-            if tensor.device() == consumer && suits_any_consumer(&tensor.raw) && tensor.view_mut().is_ok() {
-                #[cfg(feature = "cuda")]
-                if let Some(stream) = consumer.cuda_stream() {
-                    crate::backend::cuda::Turn::on(stream).in_order(&[tensor.raw.memory()], || Ok(()))?;
-                }
-                (tensor.raw.clone(), 0)
-            } else {
-                let kernel = Kernel::copy(tensor.dtype());
-                let pass = Pass::copy(&kernel, tensor.raw.clone());
-                (pass.run_on(consumer, pass.result_layout(order_for(tensor.dtype()))?)?, IS_COPIED)
-            };
-        Ok(describe(raw, place, flags, |raw| Box::new(HandedOver { raw, consumer: consumer.clone() })))
+    let is_exclusive = tensor.device() == consumer && tensor.view_mut().is_ok();
+    give(&tensor.raw, consumer, is_exclusive).map_err(|error| Rejected { error, value: Box::new(tensor) })
+}
+
+/// [`hand_over`] for a tensor that the caller keeps, so that both see the same memory, as Python's arrays do.
+///
+/// # Safety
+/// The consumer may write. It must not do so while castiron reads the elements, nor if they are read-only.
+pub unsafe fn share<T: Kind>(tensor: &Tensor<T>, consumer: &Device) -> Result<NonNull<ManagedTensor>> {
+    give(&tensor.raw, consumer, true)
+}
+
+/// Bytes with arbitrary values, aligned for any consumer: a buffer to [`share`] with whatever will fill it.
+pub fn allocate(bytes: usize, device: &Device) -> Result<Tensor<u8>> {
+    Raw::allocate(device, DType::U8, Layout::row_major(&[bytes])?).map(Tensor::from_raw)
+}
+
+fn give(raw: &Raw<'static>, consumer: &Device, may_share: bool) -> Result<NonNull<ManagedTensor>> {
+    let place = identify(consumer)?;
+    let (raw, flags) = if may_share && raw.device == *consumer && suits_any_consumer(raw) {
+        #[cfg(feature = "cuda")]
+        if let Some(stream) = consumer.cuda_stream() {
+            crate::backend::cuda::Turn::on(stream).in_order(&[raw.memory()], || Ok(()))?;
+        }
+        (raw.clone(), 0)
+    } else {
+        let kernel = Kernel::copy(raw.dtype);
+        let pass = Elementwise::copy(&kernel, raw.clone());
+        (pass.run_on(consumer, pass.result_layout(order_for(raw.dtype))?)?, IS_COPIED)
     };
-    give().map_err(|error| Rejected { error, value: Box::new(tensor) })
+    Ok(describe(raw, place, flags, |raw| Box::new(HandedOver { raw, consumer: consumer.clone() })))
 }
 
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "on the CPU, only dropping it matters"))]
@@ -78,7 +92,7 @@ impl Drop for HandedOver {
 /// Wraps a tensor in the older structure, whose deleter then calls the tensor's. On an error the caller still owns it.
 ///
 /// # Safety
-/// The pointer must be from [`export`] or [`hand_over`], and still the caller's.
+/// The pointer must be from [`export`], [`hand_over`] or [`share`], and still the caller's.
 pub unsafe fn unversioned(managed: NonNull<ManagedTensor>) -> Result<NonNull<UnversionedTensor>> {
     // SAFETY: the caller vouches for it.
     let ManagedTensor { tensor, flags, .. } = *unsafe { managed.as_ref() };

@@ -5,20 +5,22 @@ use crate::error::{Error, Result};
 use crate::tensor::Device;
 use std::{ffi::c_void, ptr::NonNull};
 
-pub(super) const READ_ONLY: u64 = 1;
+/// A flag: the elements may not be written.
+pub const READ_ONLY: u64 = 1;
 pub(super) const IS_COPIED: u64 = 2;
-/// Each element of under 8 bits has a byte to itself.
-pub(super) const PADDED: u64 = 4;
+/// A flag: each element of under 8 bits has a byte to itself.
+pub const PADDED: u64 = 4;
 
 pub(super) const CPU: i32 = 1;
 pub(super) const CUDA: i32 = 2;
 pub(super) const CUDA_PINNED: i32 = 3;
 pub(super) const CUDA_MANAGED: i32 = 13;
 
-/// `DLTensor`.
+/// DLPack's `DLTensor`, with its device and its type written out.
 #[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct Description {
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "dlpack.h defines the fields")]
+pub struct Description {
     pub data: *mut u8,
     pub device_type: i32,
     pub device_id: i32,
@@ -31,22 +33,42 @@ pub(super) struct Description {
     pub byte_offset: u64,
 }
 
+impl Description {
+    /// One element on a CUDA GPU, or else on the host. Set `rank`, `shape` and `strides` to describe more.
+    pub fn new(data: *mut u8, gpu: Option<usize>, dtype: DType) -> Self {
+        let (device_type, device_id) = gpu.map_or((CPU, 0), |gpu| (CUDA, gpu.try_into().unwrap_or(i32::MAX)));
+        let (code, bits, none) = (type_code(dtype), dtype.bits() as u8, std::ptr::null());
+        Self { data, device_type, device_id, rank: 0, code, bits, lanes: 1, shape: none, strides: none, byte_offset: 0 }
+    }
+
+    /// The number of the CUDA GPU that holds the tensor, or `None` for the host. Any other device is an error.
+    pub fn gpu(&self) -> Result<Option<usize>> {
+        match (self.device_type, usize::try_from(self.device_id)) {
+            (CPU | CUDA_PINNED, _) => Ok(None),
+            (CUDA | CUDA_MANAGED, Ok(gpu)) => Ok(Some(gpu)),
+            (kind, _) => Err(unsupported(format!("tensors on device {} of type {kind}", self.device_id))),
+        }
+    }
+}
+
 /// DLPack's `DLManagedTensorVersioned`.
 #[repr(C)]
+#[allow(missing_docs, reason = "dlpack.h defines the fields")]
 pub struct ManagedTensor {
-    pub(super) version: [u32; 2],
-    pub(super) manager: *mut c_void,
-    pub(super) deleter: Option<unsafe extern "C" fn(*mut Self)>,
-    pub(super) flags: u64,
-    pub(super) tensor: Description,
+    pub version: [u32; 2],
+    pub manager: *mut c_void,
+    pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
+    pub flags: u64,
+    pub tensor: Description,
 }
 
 /// DLPack's older `DLManagedTensor`, which has no version and no flags.
 #[repr(C)]
+#[allow(missing_docs, reason = "dlpack.h defines the fields")]
 pub struct UnversionedTensor {
-    pub(super) tensor: Description,
-    pub(super) manager: *mut c_void,
-    pub(super) deleter: Option<unsafe extern "C" fn(*mut Self)>,
+    pub tensor: Description,
+    pub manager: *mut c_void,
+    pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
 }
 
 /// The duty to call a tensor's deleter.

@@ -6,8 +6,10 @@
 mod export;
 mod format;
 mod import;
+mod overlap;
 
 pub use super::Rejected;
-pub use export::{export, hand_over, unversioned};
-pub use format::{ManagedTensor, UnversionedTensor};
-pub use import::{import, import_unversioned};
+pub use export::{allocate, export, hand_over, share, unversioned};
+pub use format::{Description, ManagedTensor, PADDED, READ_ONLY, UnversionedTensor};
+pub use import::{borrow, borrow_mut, import, import_unversioned};
+pub use overlap::may_overlap;

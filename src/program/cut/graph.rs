@@ -3,9 +3,9 @@
 use super::{Schedule, Slot, exact, padded, size};
 use crate::dtype::DType;
 use crate::plan::{Grouping, Level};
-use crate::program::extent::{Extents, broadcast, reduced, repeated};
+use crate::program::extent::{Extents, broadcast, indexed, one_group, reduced, repeated};
 use crate::program::lower::Lowered;
-use crate::program::{Args, NodeId, Reduction, Shaped, Step};
+use crate::program::{Args, Node, NodeId, Reduction, Shaped, Step};
 use crate::scalar::{Conversion, Mode, Number};
 use smallvec::smallvec;
 
@@ -24,6 +24,7 @@ pub(super) enum Kind {
     Stored {
         slot: Slot,
         repeats: Option<Level>,
+        rows: Option<Rows>,
     },
     /// The row-major index in its own shape.
     Position,
@@ -32,6 +33,19 @@ pub(super) enum Kind {
     Copy,
     Reduce(Reduce),
 }
+
+/// Which rows of a tensor are taken or put.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    /// Of the tensor.
+    pub axis: usize,
+    /// The value that names them, and its rank before padding.
+    pub indices: NodeId,
+    pub rank: usize,
+}
+
+/// An output's value, and the rows to which it goes if not to all.
+pub(super) type Output = (NodeId, Option<Rows>);
 
 /// An `ArgMax` or `ArgMin` may have a second argument, which then gives the elements' indices.
 #[derive(Clone)]
@@ -43,25 +57,54 @@ pub(super) struct Reduce {
     pub domain: Extents,
 }
 
-/// The values, and which of them are the outputs. `terms` are the extents of the program's terms, which have passed
-/// their checks, and the schedule holds the inputs' placements.
-pub(super) fn build(lowered: &Lowered, terms: &[Extents], rank: usize, schedule: &mut Schedule) -> (Vec<Value>, Args) {
+/// The values, and the outputs. `terms` are the extents of the program's terms, which have passed their checks, and
+/// `sources` the slots of the kernel's inputs.
+pub(super) fn build(
+    lowered: &Lowered,
+    terms: &[Extents],
+    sources: &[Slot],
+    rank: usize,
+    schedule: &mut Schedule,
+) -> (Vec<Value>, Vec<Output>) {
     const CHECKED: &str = "a kernel's shapes are those of its terms";
     let nodes = &lowered.kernel.nodes;
     let mut values: Vec<Value> = Vec::with_capacity(nodes.len());
     // For each node: its value, and its rank before padding.
     let mut known: Vec<(NodeId, usize)> = Vec::with_capacity(nodes.len());
+    let rows_of = |node: &Node, known: &[(NodeId, usize)]| {
+        let Step::Shaped(Shaped::Take | Shaped::Put, over) = node.step else { return None };
+        let (indices, rank) = known[node.args[1] as usize];
+        Some(Rows { axis: over.least_rank() - 1, indices, rank })
+    };
     for node in nodes {
+        if let Some(rows) = rows_of(node, &known) {
+            let (first, first_rank) = known[node.args[0] as usize];
+            known.push(match (&node.step, &values[first as usize].kind) {
+                (Step::Shaped(Shaped::Take, _), &Kind::Stored { slot, .. }) => {
+                    let table = exact(schedule.placements[slot].layout.shape());
+                    let shape = indexed(&table, rows.axis, &values[rows.indices as usize].extents[rank - rows.rank..]);
+                    let kind = match size(&table) {
+                        0 => Kind::Elementwise(Step::Constant(0)),
+                        _ => Kind::Stored { slot, repeats: None, rows: Some(rows) },
+                    };
+                    values.push(Value { dtype: node.dtype, kind, args: Args::new(), extents: padded(&shape, rank) });
+                    (values.len() as NodeId - 1, shape.len())
+                }
+                _ => (first, first_rank),
+            });
+            continue;
+        }
         let mut args: Args = node.args.iter().map(|&arg| known[arg as usize].0).collect();
         let mut own_rank = node.args.iter().map(|&arg| known[arg as usize].1).max().unwrap_or(0);
         let mut of_args = args.iter().map(|&arg| &values[arg as usize].extents);
         let first = of_args.next().cloned().unwrap_or_else(|| padded(&[], rank));
         let mut extents = of_args.fold(first, |so_far, next| broadcast(&so_far, next).expect(CHECKED));
         let kind = match node.step {
-            Step::Input(slot) => {
+            Step::Input(index) => {
+                let slot = sources[index];
                 let shape = schedule.placements[slot].layout.shape();
                 (extents, own_rank) = (padded(&exact(shape), rank), shape.len());
-                Kind::Stored { slot, repeats: None }
+                Kind::Stored { slot, repeats: None, rows: None }
             }
             Step::Position(index) => {
                 extents = padded(&terms[lowered.positions[index] as usize], rank);
@@ -76,11 +119,19 @@ pub(super) fn build(lowered: &Lowered, terms: &[Extents], rank: usize, schedule:
                 match shaped {
                     Shaped::Repeat => {
                         extents = repeated(&domain, &grouping).expect(CHECKED);
-                        // The inputs are the first values, so one's number is its slot.
-                        let slot = args.remove(0) as Slot;
                         let is_uniform = grouping.sides.is_none() && grouping.axes.is_empty();
-                        Kind::Stored { slot, repeats: Some(if is_uniform { Level::Uniform } else { Level::Element }) }
+                        let mut kind = values[args.remove(0) as usize].kind.clone();
+                        if let Kind::Stored { repeats, .. } = &mut kind {
+                            *repeats = Some(if is_uniform { Level::Uniform } else { Level::Element });
+                        }
+                        kind
                     }
+                    Shaped::Index => {
+                        extents = one_group(&domain, &grouping);
+                        args.clear();
+                        Kind::Position
+                    }
+                    Shaped::Take | Shaped::Put => unreachable!("they are done above"),
                     _ if size(&domain) == 0 => {
                         args.clear();
                         Kind::Elementwise(Step::Constant(0))
@@ -109,5 +160,9 @@ pub(super) fn build(lowered: &Lowered, terms: &[Extents], rank: usize, schedule:
         known.push((values.len() as NodeId, own_rank));
         values.push(Value { dtype: node.dtype, kind, args, extents });
     }
-    (values, lowered.kernel.outputs.iter().map(|&id| known[id as usize].0).collect())
+    let output = |&id: &NodeId| {
+        let node = lowered.kernel.node(id);
+        (known[id as usize].0, rows_of(node, &known).filter(|_| matches!(node.step, Step::Shaped(Shaped::Put, _))))
+    };
+    (values, lowered.kernel.outputs.iter().map(output).collect())
 }

@@ -5,20 +5,21 @@
 
 mod draft;
 mod graph;
+mod in_place;
 mod pass;
 
-use super::extent::{Extent, Extents, counts};
-use super::{Kernel, NodeId, Program, Reduction};
+use super::extent::{Extent, Extents, counts, indexed};
+use super::{Kernel, NodeId, Operation, Origin, Program, Reduction};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::layout::{Layout, shape_error};
+use crate::layout::{Dims, Layout, element_count, shape_error};
 use crate::plan::{Plan, Swizzle};
 use draft::Draft;
-use graph::{Kind, Reduce, Value};
+use graph::{Kind, Reduce, Rows, Value};
 use smallvec::{SmallVec, smallvec};
 
 /// Where an operand's elements lie. With a swizzle, the layout gives what goes into that.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Placement {
     pub dtype: DType,
     pub bits: u32,
@@ -37,13 +38,15 @@ impl Placement {
 pub(crate) struct Options<'a> {
     /// `Backend::segment_len`.
     pub segment_len: &'a dyn Fn(&Kernel, &Plan) -> Option<usize>,
+    /// `Backend::store_bits`.
+    pub store_bits: u32,
     /// An output that is an `f32` `amax(..)`, and is to raise the one element of its destination. See `Step::Reduce`.
     pub raised: Option<usize>,
 }
 
 impl Options<'_> {
     /// Keeps every group in one piece.
-    pub const WHOLE_GROUPS: Self = Self { segment_len: &|_, _| None, raised: None };
+    pub const WHOLE_GROUPS: Self = Self { segment_len: &|_, _| None, store_bits: 8, raised: None };
 }
 
 /// Numbers a buffer: the program's inputs come first, then its outputs, and then the scratch buffers.
@@ -73,6 +76,7 @@ struct Root {
     /// Of the destination, to which the value broadcasts; or of the value itself, if it raises the destination.
     extents: Extents,
     raises: bool,
+    rows: Option<Rows>,
 }
 
 struct Cutter<'a> {
@@ -80,21 +84,54 @@ struct Cutter<'a> {
     values: Vec<Value>,
     schedule: Schedule,
     options: Options<'a>,
+    /// The slots of destinations whose old values are read where they lie, and those of them that must not be.
+    updated: SmallVec<[Slot; 4]>,
+    overwritten: SmallVec<[Slot; 4]>,
 }
 
 impl Program {
     /// The passes that compute `outputs`, which have the program's types. Every address in them is one of a layout's.
+    /// They read old values from the outputs' slots, or from copies where a write would come too early.
     pub(crate) fn cut(&self, inputs: Vec<Placement>, outputs: &[Placement], options: Options<'_>) -> Result<Schedule> {
-        let terms = self.extents(inputs.iter().map(|input| (input.dtype, exact(input.layout.shape()))))?;
-        let rank = inputs.iter().chain(outputs).map(|operand| operand.layout.rank()).max().unwrap_or(0);
-        let mut schedule = Schedule { passes: Vec::new(), scalars: self.lowered.scalars.clone(), placements: inputs };
-        let (values, results) = graph::build(&self.lowered, &terms, rank, &mut schedule);
+        let describe = |input: &Placement| (input.dtype, exact(input.layout.shape()));
+        let terms = self.extents(self.with_olds(&inputs, Some(outputs))?.iter().map(describe))?;
+        let mut copied = SmallVec::<[Slot; 4]>::new();
+        loop {
+            let cutter = self.cut_with_copies(&terms, [&inputs, outputs], &copied, options)?;
+            if cutter.overwritten.is_empty() {
+                return Ok(cutter.schedule);
+            }
+            copied.extend(cutter.overwritten);
+        }
+    }
+
+    fn cut_with_copies<'a>(
+        &self,
+        terms: &[Extents],
+        [inputs, outputs]: [&[Placement]; 2],
+        copied: &[Slot],
+        options: Options<'a>,
+    ) -> Result<Cutter<'a>> {
+        let shapes = (0..outputs.len()).map(|index| self.written_shape(index, &outputs[index].layout, terms));
+        let shapes = shapes.collect::<Result<SmallVec<[_; 4]>>>()?;
+        let rank = terms.iter().map(Extents::len).chain(shapes.iter().map(Dims::len)).max().unwrap_or(0);
+        let (scalars, placements) = (self.lowered.scalars.clone(), [inputs, outputs].concat());
+        let (mut schedule, mut updated) = (Schedule { passes: Vec::new(), scalars, placements }, SmallVec::new());
+        let source = |origin| match origin {
+            Origin::Input(slot) => Ok(slot),
+            Origin::Old(index) if copied.contains(&(inputs.len() + index)) => schedule.copy(inputs.len() + index),
+            Origin::Old(index) => {
+                updated.push(inputs.len() + index);
+                Ok(inputs.len() + index)
+            }
+        };
+        let sources = self.origins().map(source).collect::<Result<SmallVec<[_; 8]>>>()?;
+        let (values, results) = graph::build(&self.lowered, terms, &sources, rank, &mut schedule);
         let mut roots = Vec::with_capacity(outputs.len());
-        for (index, (output, mut value)) in outputs.iter().zip(results).enumerate() {
-            let (slot, raises) = (schedule.placements.len(), options.raised == Some(index));
-            schedule.placements.push(output.clone());
+        for (index, (mut value, rows)) in results.into_iter().enumerate() {
+            let raises = options.raised == Some(index);
             let extents = match values[value as usize].args.first() {
-                _ if !raises => fitted(&terms[self.outputs[index] as usize], output.layout.shape(), rank)?,
+                _ if !raises => fitted(&terms[self.outputs[index] as usize], &shapes[index], rank)?,
                 Some(&argument) => {
                     value = argument;
                     values[argument as usize].extents.clone()
@@ -102,10 +139,23 @@ impl Program {
                 // The amax of nothing is no reduction, and raises nothing.
                 None => continue,
             };
-            roots.extend((size(&extents) > 0).then_some(Root { value, slot, extents, raises }));
+            let has_elements = size(&extents) > 0 && !outputs[index].layout.is_empty();
+            roots.extend(has_elements.then_some(Root { value, slot: inputs.len() + index, extents, raises, rows }));
         }
-        let mut cutter = Cutter { values, schedule, options };
-        cutter.emit(roots).map(|()| cutter.schedule)
+        let mut cutter = Cutter { values, schedule, options, updated, overwritten: SmallVec::new() };
+        cutter.store_indices(&mut roots)?;
+        cutter.emit(roots).map(|()| cutter)
+    }
+
+    /// The shape of the part of a destination that an output writes.
+    fn written_shape(&self, output: usize, destination: &Layout, terms: &[Extents]) -> Result<Dims<usize>> {
+        let (term, shape) = (&self.terms[self.outputs[output] as usize], destination.shape());
+        let Operation::Put(axis) = term.operation else { return Ok(shape.into()) };
+        if axis >= shape.len() {
+            return Err(shape_error("put rows into", shape, format!("it has no axis {axis}")));
+        }
+        let rows = indexed(shape, axis, &counts(&terms[term.args[1] as usize]));
+        element_count(&rows).map(|_| rows)
     }
 }
 
@@ -149,6 +199,32 @@ impl Cutter<'_> {
         self.values.len() as NodeId - 1
     }
 
+    /// Loops find indices in memory, so this stores those that are computed. Those of a `put` must also ascend there.
+    fn store_indices(&mut self, roots: &mut [Root]) -> Result<()> {
+        for id in 0..self.values.len() {
+            if let Kind::Stored { rows: Some(rows), slot, repeats } = self.values[id].kind {
+                self.values[id].kind = Kind::Stored { slot, repeats, rows: Some(self.stored(rows, false)?) };
+            }
+        }
+        roots.iter_mut().flat_map(|root| &mut root.rows).try_for_each(|rows| {
+            *rows = self.stored(*rows, true)?;
+            Ok(())
+        })
+    }
+
+    fn stored(&mut self, mut rows: Rows, must_ascend: bool) -> Result<Rows> {
+        let Value { dtype, ref kind, ref extents, .. } = *self.value(rows.indices);
+        if let &Kind::Stored { slot, repeats, rows: taken } = kind {
+            let layout = &self.schedule.placements[slot].layout;
+            if repeats.is_none() && taken.is_none() && (!must_ascend || layout.ascends()) {
+                return Ok(rows);
+            }
+            let copy = Value { dtype, kind: Kind::Copy, args: smallvec![rows.indices], extents: extents.clone() };
+            rows.indices = self.push(copy);
+        }
+        self.store(&[rows.indices], &mut Vec::new()).map(|()| rows)
+    }
+
     /// Adds the passes that write these roots. Each turn writes one, or stores a value that one needs.
     fn emit(&mut self, mut roots: Vec<Root>) -> Result<()> {
         while !roots.is_empty() {
@@ -166,6 +242,7 @@ impl Cutter<'_> {
                 self.spread(&draft.first_reductions(&self.values), segment, size(&draft.domain))?;
                 continue;
             }
+            self.note_overwritten(&pass);
             self.schedule.passes.push(pass);
             draft.members.iter().rev().for_each(|&(index, _)| _ = roots.remove(index));
         }
@@ -177,7 +254,10 @@ impl Cutter<'_> {
         let mut roots = Vec::with_capacity(ids.len());
         for &id in ids {
             let Value { dtype, extents, .. } = &self.values[id as usize];
-            let holds_it = |root: &Root| root.value == id && !root.raises && matches(&root.extents, extents);
+            let holds_it = |root: &Root| {
+                let is_plain = !root.raises && root.rows.is_none() && !self.updated.contains(&root.slot);
+                root.value == id && is_plain && matches(&root.extents, extents)
+            };
             roots.push(match waiting.iter().position(holds_it) {
                 Some(index) => waiting.remove(index),
                 None => {
@@ -187,14 +267,15 @@ impl Cutter<'_> {
                         slot: self.schedule.placements.len() - 1,
                         extents: extents.clone(),
                         raises: false,
+                        rows: None,
                     }
                 }
             });
         }
-        self.emit(roots.clone())?;
+        self.emit(roots.iter().filter(|root| size(&root.extents) > 0).cloned().collect())?;
         for Root { value, slot, .. } in roots {
             let value = &mut self.values[value as usize];
-            (value.kind, value.args) = (Kind::Stored { slot, repeats: None }, SmallVec::new());
+            (value.kind, value.args) = (Kind::Stored { slot, repeats: None, rows: None }, SmallVec::new());
         }
         Ok(())
     }

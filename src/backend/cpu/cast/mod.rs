@@ -1,7 +1,5 @@
 //! Casts, clips and functions of one block, each as a short route through shared loops.
 
-#[cfg(feature = "std")]
-pub(crate) mod chain;
 mod clip;
 mod float;
 #[cfg(feature = "std")]
@@ -15,7 +13,7 @@ mod round;
 mod routing;
 mod stage;
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-mod x86;
+pub(super) mod x86;
 
 pub(crate) use clip::NarrowClip;
 #[cfg(feature = "std")]
@@ -25,6 +23,8 @@ pub(crate) use float::Encoder;
 pub(crate) use float::f32_to_bf16;
 pub(crate) use integer::{Long, Truncator};
 pub(crate) use stage::Stage;
+#[cfg(all(feature = "std", target_arch = "x86_64", target_feature = "sse2"))]
+pub(super) use x86::{group::each, minifloat::Widener};
 
 use super::policy::MAX_BLOCK_LEN;
 use super::simd::{Block, Streaming};

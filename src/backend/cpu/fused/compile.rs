@@ -1,7 +1,8 @@
 //! From a kernel to instructions on blocks.
 
-use super::{Action, Instruction, Schedule, Slot, bf16};
+use super::{Action, Instruction, Schedule, Slot, bf16, chained};
 use crate::backend::cpu::cast::{Register, Route};
+use crate::backend::cpu::chain::Chain;
 use crate::backend::cpu::simd::{Block, Simd};
 use crate::backend::cpu::words::{read_word, splat};
 use crate::dtype::DType;
@@ -11,25 +12,62 @@ use smallvec::SmallVec;
 
 /// What is known of a node when the job starts.
 #[derive(Clone, Copy)]
-enum Value {
+pub(super) enum Value {
     /// The same pattern for every element.
     Uniform(u64, DType),
     Varying(Slot),
+    /// The value of this node, which waits for the next chain.
+    Linked(NodeId),
 }
 
 impl Schedule {
     /// `uniform(i)` gives the pattern of input `i` if all its elements are one. The kernel must have no custom step.
     ///
     /// The sources of the result are the kernel's inputs and then its `positions`.
-    pub fn new(kernel: &Kernel, scalars: &[u64], positions: usize, uniform: &dyn Fn(usize) -> Option<u64>) -> Self {
+    pub fn new(
+        kernel: &Kernel,
+        scalars: &[u64],
+        positions: usize,
+        uniform: &dyn Fn(usize) -> Option<u64>,
+        simd: Simd,
+    ) -> Self {
+        Self::compile(kernel, scalars, positions, uniform, simd, chained::gains(kernel, uniform, simd))
+    }
+
+    /// [`Self::new`] with chains wherever there can be any, for a loop that has no use for routes.
+    pub fn chained(
+        kernel: &Kernel,
+        scalars: &[u64],
+        positions: usize,
+        uniform: &dyn Fn(usize) -> Option<u64>,
+        simd: Simd,
+    ) -> Self {
+        Self::compile(kernel, scalars, positions, uniform, simd, Chain::can_serve(simd, kernel))
+    }
+
+    fn compile(
+        kernel: &Kernel,
+        scalars: &[u64],
+        positions: usize,
+        uniform: &dyn Fn(usize) -> Option<u64>,
+        simd: Simd,
+        has_chains: bool,
+    ) -> Self {
         let inputs = kernel.input_dtypes().count();
         let mut schedule = Self { sources: inputs + positions, ..Self::default() };
         let mut values = SmallVec::<[Value; 16]>::with_capacity(kernel.nodes.len());
         let mut uses = SmallVec::<[u32; 16]>::from_elem(0, kernel.nodes.len());
         kernel.nodes.iter().flat_map(|node| &node.args).chain(&kernel.outputs).for_each(|&id| uses[id as usize] += 1);
-        let in_bf16: SmallVec<[_; 16]> =
-            (0..kernel.nodes.len() as NodeId).map(|id| bf16::absorb(kernel, &mut uses, id)).collect();
+        let absorb = |id| if has_chains { None } else { bf16::absorb(kernel, &mut uses, id) };
+        let in_bf16: SmallVec<[_; 16]> = (0..kernel.nodes.len() as NodeId).map(absorb).collect();
         for (id, (node, uses)) in (0..).zip(kernel.nodes.iter().zip(uses)) {
+            if has_chains
+                && uses > 0
+                && let Some(value) = schedule.link(kernel, &mut values, id, simd)
+            {
+                values.push(value);
+                continue;
+            }
             let first_new = schedule.next_slot();
             let args: SmallVec<[Value; 3]> = node.args.iter().map(|&id| values[id as usize]).collect();
             let dtype_of = |arg: usize| kernel.node(node.args[arg]).dtype;
@@ -69,6 +107,9 @@ impl Schedule {
             }
             values.push(value);
         }
+        if has_chains {
+            schedule.end_chain(kernel, &mut values, &kernel.outputs);
+        }
         schedule.outputs = kernel.outputs.iter().map(|&id| schedule.slot(values[id as usize])).collect();
         schedule.assign_registers();
         schedule
@@ -76,7 +117,7 @@ impl Schedule {
 
     /// The one output of a kernel that has no input, scalar or position.
     pub fn fold(kernel: &Kernel) -> u64 {
-        match Self::new(kernel, &[], 0, &|_| None).instructions[..] {
+        match Self::new(kernel, &[], 0, &|_| None, Simd::PORTABLE).instructions[..] {
             [Instruction { action: Action::Splat(bits, _), .. }] => bits,
             _ => unreachable!("{kernel} is not uniform"),
         }
@@ -141,13 +182,14 @@ impl Schedule {
         let wanted = match value {
             Value::Varying(slot) => return slot,
             Value::Uniform(bits, dtype) => (bits, dtype.size()),
+            Value::Linked(_) => unreachable!("a chain ends before anything else needs its results"),
         };
         let holds_it = |held: &Instruction| matches!(held.action, Action::Splat(bits, size) if (bits, size) == wanted);
         let held = self.instructions.iter().position(holds_it).map(|index| self.sources + index);
         held.unwrap_or_else(|| self.push(Action::Splat(wanted.0, wanted.1), [0; 3]))
     }
 
-    fn push(&mut self, action: Action, args: [Slot; 3]) -> Slot {
+    pub(super) fn push(&mut self, action: Action, args: [Slot; 3]) -> Slot {
         self.instructions.push(Instruction { action, args, register: 0 });
         self.next_slot() - 1
     }
@@ -157,17 +199,19 @@ impl Schedule {
         const NEVER: usize = usize::MAX;
         let mut last_use = SmallVec::<[usize; 16]>::from_elem(0, self.next_slot());
         for (index, instruction) in self.instructions.iter().enumerate() {
-            instruction.args.iter().for_each(|&slot| last_use[slot] = index);
+            instruction.slots().iter().for_each(|&slot| last_use[slot] = index);
         }
         self.outputs.iter().for_each(|&slot| last_use[slot] = NEVER);
         let mut free = SmallVec::<[usize; 8]>::new();
         for index in 0..self.instructions.len() {
             // A splat is written once for all blocks, so its register is never anyone else's.
             let is_splat = |instruction: &Instruction| matches!(instruction.action, Action::Splat(..));
-            let reused = if is_splat(&self.instructions[index]) { None } else { free.pop() };
-            self.instructions[index].register = reused.unwrap_or(self.registers);
-            self.registers += usize::from(reused.is_none());
-            for slot in self.instructions[index].args.into_iter().filter(|&slot| slot >= self.sources) {
+            if !matches!(self.instructions[index].action, Action::Chain(..)) {
+                let reused = if is_splat(&self.instructions[index]) { None } else { free.pop() };
+                self.instructions[index].register = reused.unwrap_or(self.registers);
+                self.registers += usize::from(reused.is_none());
+            }
+            for slot in self.instructions[index].slots().into_iter().filter(|&slot| slot >= self.sources) {
                 let argument = &self.instructions[slot - self.sources];
                 if last_use[slot] == index && !is_splat(argument) {
                     free.push(argument.register);

@@ -1,14 +1,16 @@
 //! Runs any kernel on one cache-sized block, an instruction at a time.
 
 mod bf16;
+mod chained;
 mod compile;
 mod math;
 pub(super) mod ops;
 
 use super::cast::{Register, Route};
+use super::chain::{Chain, Port, Sweep, Writing};
 use super::memory::try_vec;
 use super::noise;
-use super::simd::{Block, Simd};
+use super::simd::{Ahead, Block, Simd};
 use super::words::splat;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -33,6 +35,24 @@ impl Schedule {
     /// Whether the sole output is the first source as it is.
     pub fn is_identity(&self) -> bool {
         self.outputs[..] == [0]
+    }
+
+    pub fn has_chain(&self) -> bool {
+        self.instructions.iter().any(|instruction| matches!(instruction.action, Action::Chain(..)))
+    }
+
+    /// The chain, if the whole schedule is one from sources to distinct outputs. Each of its ports is then one of the
+    /// outputs, by its number, or after those one of the sources.
+    pub(super) fn as_chain(&self) -> Option<(&Chain, SmallVec<[usize; 8]>)> {
+        let (Instruction { action: Action::Chain(chain, ports), .. }, results) = self.instructions.split_last()? else {
+            return None;
+        };
+        let (targets, sources) = ports.split_at_checked(self.outputs.len())?;
+        let targets = targets.iter().map(|&(slot, _)| self.outputs.iter().position(|&output| output == slot));
+        let sources = sources.iter().map(|&(slot, _)| Some(slot).filter(|&slot| slot < self.sources));
+        let numbers = targets.chain(sources).collect::<Option<_>>()?;
+        let are_results = results.iter().all(|result| matches!(result.action, Action::Result));
+        (are_results && results.len() == self.outputs.len()).then_some((chain, numbers))
     }
 
     /// The route, if the whole schedule is one from the first source to a sole output. A stochastic one comes with
@@ -63,7 +83,6 @@ struct Instruction {
     register: usize,
 }
 
-#[expect(clippy::large_enum_variant, reason = "routes are the common case, and a box would be one more allocation")]
 enum Action {
     /// A pattern and its size. The register is filled once.
     Splat(u64, usize),
@@ -71,6 +90,20 @@ enum Action {
     Op(Primitive, DType),
     Bf16(Primitive),
     Noise,
+    /// It has no result of its own. Each port is a slot, whose values have that size.
+    Chain(Chain, SmallVec<[(Slot, usize); 6]>),
+    /// Room for one of the next chain's targets.
+    Result,
+}
+
+impl Instruction {
+    /// The slots that it reads, or that a chain writes.
+    fn slots(&self) -> SmallVec<[Slot; 8]> {
+        match &self.action {
+            Action::Chain(_, ports) => ports.iter().map(|&(slot, _)| slot).collect(),
+            _ => SmallVec::from_slice(&self.args),
+        }
+    }
 }
 
 impl Action {
@@ -80,7 +113,7 @@ impl Action {
         // SAFETY: the caller vouches for the block, whose `out` is a whole register for `Noise`.
         unsafe {
             match *self {
-                Self::Splat(..) => {}
+                Self::Splat(..) | Self::Result | Self::Chain(..) => {}
                 Self::Route(ref route) => route.run(block, spare),
                 Self::Op(op, dtype) => ops::run(op, dtype, &block),
                 Self::Bf16(op) => bf16::run(op, &block),
@@ -92,6 +125,13 @@ impl Action {
             }
         }
         block.out
+    }
+}
+
+impl Schedule {
+    /// Whether an output is a source itself.
+    pub fn passes_a_source_on(&self) -> bool {
+        self.outputs.iter().any(|&slot| slot < self.sources)
     }
 }
 
@@ -149,6 +189,12 @@ impl<'a> Evaluator<'a> {
             // SAFETY: the arguments were set or computed before, with the types that the instruction expects. Its
             // register is none of theirs, and neither is one of the spare pair.
             unsafe {
+                if let Action::Chain(chain, ports) = &instruction.action {
+                    let ports: SmallVec<[_; 8]> =
+                        ports.iter().map(|&(slot, size)| Port::plain(values[slot], size)).collect();
+                    chain.run(Sweep { ports: &ports, lines: 1, len, writing: Writing::Cached }, Ahead::default());
+                    continue;
+                }
                 let out = target.unwrap_or(registers.add(instruction.register).cast());
                 let block = Block { simd: self.simd, args: instruction.args.map(|slot| values[slot]), out, len };
                 let spare = &mut *registers.add(self.schedule.registers).cast();

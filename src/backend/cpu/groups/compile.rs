@@ -1,20 +1,21 @@
 //! From a kernel to a program. Each stage asks for the values that it must store or reduce, and whatever those need
 //! is computed first.
 
-use super::chain::{Finder, Linked};
+use super::chain::{guarded, if_finite, reducing, stored};
 use super::draft::{Draft, Nodes};
 use super::geometry::Geometry;
-use super::program::{Argument, Array, ArrayId, Program, Stage, Task};
+use super::program::{Array, ArrayId, Program, Stage, Task};
 use super::reduce::Combiner;
-use crate::backend::cpu::cast::chain::{Chain, REDUCED, SHORTEST_RUN, Source, Target, WINDOW};
+use super::search::searched;
+use crate::backend::cpu::chain::{self, Chain, REDUCED, SHORTEST_RUN, Source, Target, Term, WINDOW};
 use crate::backend::cpu::simd::Simd;
 use crate::dtype::DType;
 use crate::plan::{Level, Plan};
-use crate::program::{Kernel, NodeId, Reducer, Step};
+use crate::program::{Kernel, NodeId, Primitive, Reducer, Step};
 use smallvec::SmallVec;
 
-/// Compiling recurses from each chain to those before it, so a longer kernel does without chains.
-const MOST_CHAINED_NODES: usize = 256;
+/// A value that costs no more than this many links is computed by each chain that needs it. Keeping it would cost more.
+const MOST_REPEATED: usize = 5;
 
 /// What is known of a node.
 #[derive(Clone, Copy)]
@@ -26,6 +27,8 @@ struct Value {
     track: Option<usize>,
     /// Whether a chain computes it, and if not, the draft that does.
     is_chained: bool,
+    /// Whether a chain can compute it on its way to a later node.
+    is_passed: bool,
     home: Option<usize>,
     /// Its array at each level up to `Level::Group`, with the last stage in which that was filled.
     arrays: [Option<(ArrayId, usize)>; 3],
@@ -42,20 +45,23 @@ struct Compiler<'a> {
 
 impl Program {
     /// The kernel must have been simplified.
-    pub fn new(kernel: &Kernel, plan: &Plan, geometry: &Geometry, simd: Simd) -> Self {
-        let has_chains = Chain::is_available(simd) && kernel.nodes.len() <= MOST_CHAINED_NODES;
+    pub fn new(kernel: &Kernel, plan: &Plan, geometry: &Geometry, simd: Simd, in_place: bool) -> Self {
+        let has_chains = Chain::can_serve(simd, kernel);
         let values = survey(kernel, plan, geometry);
         let mut compiler =
             Compiler { kernel, geometry, has_chains, values, drafts: Vec::new(), program: Self::default() };
-        for id in (0..kernel.nodes.len()).filter(|_| has_chains) {
-            let is_of_elements = compiler.values[id].level == Level::Element;
-            compiler.values[id].is_chained =
-                is_of_elements && compiler.find(|finder| finder.computing(id as NodeId)).is_some();
+        if has_chains {
+            compiler.find_links(simd);
         }
-        for _ in 0..=compiler.values.iter().map(|value| value.stage).max().unwrap_or(0) {
-            compiler.add_stage(plan.inputs().len());
+        let last = compiler.values.iter().map(|value| value.stage).max().unwrap_or(0);
+        for _ in 0..=last {
+            compiler.add_stage(plan.inputs().len(), if in_place { last } else { 0 });
         }
-        compiler.program.formulas = compiler.drafts.iter().map(|draft| draft.formula(kernel)).collect();
+        if in_place {
+            // Tasks read inputs where they lie, up to the last one.
+            compiler.program.stages[last].for_each_strip.sort_by_key(|task| matches!(task, Task::Store { .. }));
+        }
+        compiler.program.formulas = compiler.drafts.iter().map(|draft| draft.formula(kernel, simd)).collect();
         compiler.program
     }
 }
@@ -78,7 +84,7 @@ fn survey(kernel: &Kernel, plan: &Plan, geometry: &Geometry) -> Vec<Value> {
         };
         let ends_stage = matches!(node.step, Step::Reduce(_, Level::Group));
         let stage = args().map(|arg| arg.stage).max().unwrap_or(0) + usize::from(ends_stage);
-        values.push(Value { level, stage, track, is_chained: false, home: None, arrays: [None; 3] });
+        values.push(Value { level, stage, track, is_chained: false, is_passed: false, home: None, arrays: [None; 3] });
     }
     values
 }
@@ -92,7 +98,51 @@ impl Compiler<'_> {
         self.program.stages.len() - 1
     }
 
-    fn add_stage(&mut self, first_output: usize) {
+    fn constant(&self, id: NodeId) -> Option<f32> {
+        let node = self.kernel.node(id);
+        let Step::Constant(bits) = node.step else { return None };
+        (node.dtype == DType::F32).then(|| f32::from_bits(bits as u32))
+    }
+
+    /// A node's guard and its value, if a chain can write that and then clear it.
+    fn guarded(&self, id: NodeId) -> Option<[NodeId; 2]> {
+        guarded(self.kernel, id).filter(|&[guard, value]| {
+            let is_coarse = matches!(self.value(guard).level, Level::Block | Level::Group);
+            is_coarse && self.value(value).is_chained && guarded(self.kernel, value).is_none()
+        })
+    }
+
+    fn find_links(&mut self, simd: Simd) {
+        let kernel = self.kernel;
+        let (mut uses, mut costs) = (vec![0; kernel.nodes.len()], vec![0; kernel.nodes.len()]);
+        for node in &kernel.nodes {
+            let is_square = matches!(node.args[..], [a, b] if a == b);
+            node.args[usize::from(is_square)..].iter().for_each(|&arg| uses[arg as usize] += 1);
+        }
+        kernel.outputs.iter().for_each(|&id| uses[id as usize] += 1);
+        for (id, node) in kernel.nodes.iter().enumerate() {
+            if self.values[id].level != Level::Element {
+                continue;
+            }
+            let can_link = chain::can_link(simd, kernel, id as NodeId, |id| self.constant(id));
+            let own = match node.step {
+                Step::Op(op) if op.is_sequence() => MOST_REPEATED + 1,
+                Step::Op(Primitive::Div | Primitive::Sqrt) => 3,
+                Step::Cast(_) if node.dtype == DType::F32 => 0,
+                Step::Cast(_) => MOST_REPEATED,
+                _ => 1,
+            };
+            let cost = own + node.args.iter().map(|&arg| costs[arg as usize]).sum::<usize>();
+            // A widening is never worth keeping.
+            let is_passed = can_link && (uses[id] == 1 || cost <= MOST_REPEATED || own == 0);
+            costs[id] = if is_passed { cost.min(2 * MOST_REPEATED) } else { 0 };
+            self.values[id].is_passed = is_passed;
+            self.values[id].is_chained = can_link || self.guarded(id as NodeId).is_some();
+        }
+    }
+
+    /// No elements are stored before the stage `first_store`.
+    fn add_stage(&mut self, first_output: usize, first_store: usize) {
         self.program.stages.push(Stage::default());
         let (kernel, stage) = (self.kernel, self.stage());
         for value in self.values.iter_mut().filter(|_| !self.geometry.keeps_values) {
@@ -103,20 +153,25 @@ impl Compiler<'_> {
         let ends_stage = |id: &NodeId| (self.value(*id).level, self.value(*id).stage) == (Level::Group, stage + 1);
         let reductions: Nodes = (0..kernel.nodes.len() as NodeId).filter(is_reduction).filter(ends_stage).collect();
         let outputs = (first_output..).zip(kernel.outputs.iter().copied());
-        let outputs: SmallVec<[_; 4]> = outputs.filter(|&(_, id)| self.value(id).stage == stage).collect();
+        let earliest = |track: usize| if self.geometry.levels[track] == Level::Element { first_store } else { 0 };
+        let is_due = |&(track, id): &(usize, NodeId)| self.value(id).stage.max(earliest(track)) == stage;
+        let outputs: SmallVec<[_; 4]> = outputs.filter(is_due).collect();
         let is_raised = |id: &NodeId| matches!(kernel.node(*id).step, Step::Reduce(_, Level::Uniform));
 
         let unreduced = reductions.iter().chain(outputs.iter().map(|(_, id)| id).filter(|id| is_raised(id)));
         let unreduced = unreduced
             .filter(|&&id| !self.starts_in_chain(id) && !self.starts_with_lines(id))
+            .filter(|&&id| self.searched(id).is_none() && self.raised_as_stored(id).is_none())
             .map(|&id| kernel.node(id).args[0]);
         self.compute(&outputs.iter().map(|&(_, id)| id).chain(unreduced).collect::<Nodes>());
         for (track, id) in outputs {
             let node = kernel.node(id);
             match (&node.step, self.geometry.levels[track]) {
                 (Step::Reduce(_, Level::Uniform), _) => {
-                    let from = self.unreduced(id);
-                    self.push(Level::Element, Task::Raise { from, dtype: node.dtype, track });
+                    let stored = self.raised_as_stored(id);
+                    let from = if let Some(stored) = stored { self.elements(stored) } else { self.unreduced(id) };
+                    let (dtype, skips_non_finite) = (kernel.node(stored.unwrap_or(id)).dtype, stored.is_some());
+                    self.push(Level::Element, Task::Raise { from, dtype, skips_non_finite, track });
                 }
                 (&Step::Constant(bits), Level::Uniform) => self.program.uniform_outputs.push((track, bits)),
                 (_, level) => self.store(id, level, track),
@@ -142,10 +197,46 @@ impl Compiler<'_> {
     fn reduce(&mut self, id: NodeId) {
         let (node, level) = (self.kernel.node(id), self.value(id).level);
         let Step::Reduce(reducer, _) = node.step else { unreachable!("{node:?} is no reduction") };
-        let (from, to) = (self.unreduced(id), self.new_array(id, level));
+        let (from, keys) = match self.searched(id) {
+            Some([x, key]) => {
+                self.compute(&[key]);
+                (self.elements(self.f32_or_bf16(x)), Some(self.array(key, Level::Group)))
+            }
+            None => (self.unreduced(id), None),
+        };
+        self.program.arrays[from].extreme_readers += usize::from(level == Level::Group && node.dtype.size() == 2);
+        let (combiner, to) = (Combiner::new(reducer, node.dtype), self.new_array(id, level));
         let pending = (level == Level::Group && self.geometry.strips() > 1).then(|| self.new_array(id, level));
-        self.push(Level::Element, Task::Reduce { combiner: Combiner::new(reducer, node.dtype), from, to, pending });
+        let task = match keys {
+            Some(keys) => Task::Search { combiner, from, keys, to, pending },
+            None => Task::Reduce { combiner, from, to, pending },
+        };
+        self.push(Level::Element, task);
         self.values[id as usize].arrays[level as usize] = Some((to, self.stage()));
+    }
+
+    /// The elements and the key, if `Task::Search` does a reduction.
+    fn searched(&self, reduction: NodeId) -> Option<[NodeId; 2]> {
+        searched(self.kernel, reduction).filter(|&[_, key]| self.value(key).level == Level::Group)
+    }
+
+    /// The 16-bit floats, if a raised output is their greatest finite magnitude.
+    fn raised_as_stored(&self, reduction: NodeId) -> Option<NodeId> {
+        let node = self.kernel.node(reduction);
+        let x = if_finite(self.kernel, node.args[0]).filter(|_| self.value(reduction).level == Level::Uniform)?;
+        let (narrow, Source::Bf16 | Source::F16) = stored(self.kernel, x) else { return None };
+        Some(narrow)
+    }
+
+    /// An `f32` node, or the `bf16` one that it widens.
+    fn f32_or_bf16(&self, id: NodeId) -> NodeId {
+        if let (narrow, Source::Bf16) = stored(self.kernel, id) { narrow } else { id }
+    }
+
+    /// Computes a node, and gives it a value for each element.
+    fn elements(&mut self, id: NodeId) -> ArrayId {
+        self.compute(&[id]);
+        self.array(id, Level::Element)
     }
 
     /// Whether a chain does the first rounds of a reduction.
@@ -167,23 +258,16 @@ impl Compiler<'_> {
         let node = self.kernel.node(reduction);
         match node.step {
             Step::Reduce(reducer, _) if self.starts_in_chain(reduction) => {
-                let linked = self.find(|finder| finder.reducing(node.args[0], reducer));
-                self.compute(&linked.operands.into_iter().flatten().collect::<Nodes>());
-                self.push_chain(linked, reduction)
+                self.push_chain(reducing(self.kernel, node.args[0], reducer), None, reduction)
             }
             _ if self.starts_with_lines(reduction) => {
-                let (narrow, source) = self.find(|finder| finder.stored(node.args[0]));
-                let id = if source == Source::Bf16 { narrow } else { node.args[0] };
-                self.compute(&[id]);
-                let (from, to) = (self.array(id, Level::Element), self.new_array(reduction, Level::Element));
+                let from = self.elements(self.f32_or_bf16(node.args[0]));
+                let to = self.new_array(reduction, Level::Element);
                 self.program.arrays[to].is_reduced = true;
                 self.push(Level::Element, Task::SumLines { from, to });
                 to
             }
-            _ => {
-                self.compute(&node.args);
-                self.array(node.args[0], Level::Element)
-            }
+            _ => self.elements(node.args[0]),
         }
     }
 
@@ -192,14 +276,6 @@ impl Compiler<'_> {
         value.track.is_some()
             || value.home.is_some()
             || value.arrays.get(value.level as usize).is_some_and(Option::is_some)
-    }
-
-    fn find<R>(&self, search: impl FnOnce(&Finder<'_>) -> R) -> R {
-        search(&Finder {
-            kernel: self.kernel,
-            level: &|id| self.value(id).level,
-            is_computed: &|id| self.is_computed(id),
-        })
     }
 
     /// Whether a node has yet to be computed by a formula of this level.
@@ -252,11 +328,9 @@ impl Compiler<'_> {
             if self.is_computed(id) {
             } else if matches!(self.kernel.node(id).step, Step::Reduce(_, Level::Block)) {
                 self.reduce(id);
-            } else if self.value(id).is_chained
-                && let Some(linked) = self.find(|finder| finder.computing(id))
-            {
-                self.compute(&linked.operands.into_iter().flatten().collect::<Nodes>());
-                let array = self.push_chain(linked, id);
+            } else if self.value(id).is_chained {
+                let (guard, value) = self.guarded(id).map_or((None, id), |[guard, value]| (Some(guard), value));
+                let array = self.push_chain((value, None), guard, id);
                 self.values[id as usize].arrays[Level::Element as usize] = Some((array, self.stage()));
             }
         }
@@ -309,6 +383,7 @@ impl Compiler<'_> {
             is_chained: false,
             readers: 0,
             chained_readers: 0,
+            extreme_readers: 0,
             is_guarded_by_element: false,
         });
         self.program.arrays.len() - 1
@@ -332,32 +407,37 @@ impl Compiler<'_> {
         self.tasks(level).push(task);
     }
 
-    /// Returns the array of its results, which have the type of this node.
-    fn push_chain(&mut self, Linked { chain, operands }: Linked<NodeId>, id: NodeId) -> ArrayId {
-        let mut ports = 0..;
-        let operands = operands.map(|operand| {
-            let (port, id) = (ports.next(), operand?);
+    /// Computes what a chain needs, and adds it. Returns the array of its results, which have the type of node `id`.
+    fn push_chain(&mut self, wanted: (NodeId, Option<Target>), guard: Option<NodeId>, id: NodeId) -> ArrayId {
+        let term = |id: NodeId| {
+            let (value, widens) = (self.value(id), stored(self.kernel, id).0 != id);
+            let is_last = id == wanted.0 && wanted.1.is_none();
+            match self.constant(id) {
+                Some(value) => Term::Constant(value),
+                None if is_last || (value.is_passed && (widens || !self.is_computed(id))) => Term::Linked(id),
+                None => Term::Given(id),
+            }
+        };
+        let (chain, given) = chain::build(self.kernel, &term, &[wanted]);
+        self.compute(&given.iter().copied().chain(guard).collect::<Nodes>());
+        let mut read = |id: NodeId| {
             // A chain repeats values itself, unless it would then have to go through many short lines one by one.
             let (level, run_len) = (self.value(id).level, self.geometry.run_len(self.value(id).level));
             let repeats =
                 self.geometry.is_across || run_len >= WINDOW || (run_len.is_power_of_two() && run_len >= SHORTEST_RUN);
-            Some(match self.kernel.node(id).step {
-                _ if port == Some(0) => Argument::Array(self.array(id, Level::Element)),
-                Step::Constant(bits) => Argument::Constant(f32::from_bits(bits as u32)),
-                _ => Argument::Array(self.array(id, if repeats { level } else { Level::Element })),
-            })
-        });
+            let array = self.array(id, if repeats { level } else { Level::Element });
+            self.program.arrays[array].chained_readers += 1;
+            array
+        };
+        let (sources, guard) = (given.into_iter().map(&mut read).collect(), guard.map(read));
+        let is_by_element =
+            |guard: ArrayId| self.geometry.is_across || self.program.arrays[guard].level == Level::Element;
+        let is_guarded_by_element = guard.is_some_and(is_by_element);
         let to = self.new_array(id, Level::Element);
-        self.program.arrays[to].is_chained = true;
-        if let Some(Argument::Array(source)) = operands[0] {
-            self.program.arrays[source].chained_readers += 1;
-        }
-        if let Some(Argument::Array(guard)) = operands[5] {
-            let is_by_element = self.geometry.is_across || self.program.arrays[guard].level == Level::Element;
-            self.program.arrays[to].is_guarded_by_element = is_by_element;
-        }
-        self.program.arrays[to].is_reduced = matches!(chain.target, Target::Reduced { .. });
-        self.push(Level::Element, Task::Chain { linked: Linked { chain, operands }, to });
+        let array = &mut self.program.arrays[to];
+        (array.is_chained, array.is_reduced, array.is_guarded_by_element) =
+            (true, wanted.1.is_some(), is_guarded_by_element);
+        self.push(Level::Element, Task::Chain { chain: Box::new(chain), sources, guard, to });
         to
     }
 

@@ -2,6 +2,7 @@
 
 use super::program::{ArrayId, Formula};
 use crate::backend::cpu::fused::Schedule;
+use crate::backend::cpu::simd::Simd;
 use crate::plan::Level;
 use crate::program::{Kernel, NodeId, Step};
 use smallvec::SmallVec;
@@ -39,9 +40,14 @@ impl Draft {
         kernel
     }
 
-    pub fn formula(&self, whole: &Kernel) -> Formula {
+    pub fn formula(&self, whole: &Kernel, simd: Simd) -> Formula {
         let [sources, results] =
             [&self.sources, &self.results].map(|list| list.iter().map(|&(_, array)| array).collect());
-        Formula { level: self.level, schedule: Schedule::new(&self.kernel(whole), &[], 0, &|_| None), sources, results }
+        Formula {
+            level: self.level,
+            schedule: Schedule::new(&self.kernel(whole), &[], 0, &|_| None, simd),
+            sources,
+            results,
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Cuts a grouped plan into panels, and those into strips.
 
 use super::view::Shape;
-use crate::backend::cpu::policy::Policy;
+use crate::backend::cpu::policy::{FEWEST_SHARES, Policy};
 use crate::layout::Dims;
 use crate::plan::{Groups, Level, Plan, Track};
 use smallvec::SmallVec;
@@ -26,6 +26,8 @@ pub(super) struct Geometry {
     strip_len: usize,
     /// Whether a panel is small enough to keep values from one stage to the next, which otherwise computes them again.
     pub keeps_values: bool,
+    /// Whether some operand is transposed on its way to or from an array.
+    pub transposes: bool,
 }
 
 /// How an axis of the plan is cut.
@@ -96,15 +98,19 @@ fn input_block(plan: &Plan, groups: &Groups, axis: usize) -> Option<usize> {
 }
 
 fn moves(plan: &Plan, groups: &Groups, track: usize, axis: usize) -> bool {
-    plan.tracks[track].strides[axis] != 0 && groups.maps[track].blocks[axis] < plan.shape[axis]
+    let by = groups.maps[track].indexed.map_or(track, |indexed| indexed.by);
+    (plan.tracks[track].strides[axis] | plan.tracks[by].strides[axis]) != 0
+        && groups.maps[track].blocks[axis] < plan.shape[axis]
 }
 
 /// The operands with the most addresses, which decide the order of the loops, each with its fastest axis.
 fn dense_operands<'a>(plan: &'a Plan, groups: &Groups) -> SmallVec<[(&'a Track, usize); 4]> {
-    let (rank, tracks) = (plan.shape.len(), 0..plan.operands().len());
+    let (rank, tracks) = (plan.shape.len(), (0..plan.operands().len()).filter(|&track| !groups.maps[track].is_index));
     let moving = |track: usize| (0..rank).rev().filter(move |&axis| moves(plan, groups, track, axis));
     let reach = |track: usize| moving(track).filter(|&axis| groups.maps[track].blocks[axis] == 1).count();
-    let fastest = |track: usize| moving(track).min_by_key(|&axis| plan.tracks[track].strides[axis].unsigned_abs());
+    let fastest = |track: usize| {
+        moving(track).min_by_key(|&axis| plan.tracks[track].strides[axis].unsigned_abs().wrapping_sub(1))
+    };
     let most = tracks.clone().map(reach).max();
     let dense = tracks.filter(|&track| Some(reach(track)) == most);
     dense.map(|track| (&plan.tracks[track], fastest(track).unwrap_or(rank - 1))).collect()
@@ -157,9 +163,14 @@ impl Geometry {
         let side = |axis: usize| (axis + 2).checked_sub(rank).map_or(1, |side| sides[side]);
         let inner = if width == 1 && height > 1 { rank - 2 } else { rank - 1 };
         let segment_len = groups.segment.unwrap_or(height * width);
+        // Fewer long groups can be kept once they are transposed. Below a quarter of the depth, the runs are too short.
+        let keepable = 1 << (policy.kept_len / segment_len).max(1).ilog2();
+        let is_shallow =
+            dense[0].1 != inner && (policy.transposed_depth / 4..policy.transposed_depth).contains(&keepable);
+        let depth = if is_shallow { keepable } else { policy.transposed_depth };
         // An input that cannot be kept would be transposed in every stage, and an output is only once.
-        let follows_input = segment_len.saturating_mul(policy.transposed_depth) > policy.kept_len
-            && dense.iter().all(|(track, _)| track.bits >= 8);
+        let follows_input =
+            segment_len.saturating_mul(depth) > policy.kept_len && dense.iter().all(|(track, _)| track.bits >= 8);
         let &(lead, lead_axis) = dense.iter().find(|&&(_, axis)| axis == inner && !follows_input).unwrap_or(&dense[0]);
         let mut cuts: Dims<_> =
             (0..rank).rev().map(|axis| Cut { axis, len: plan.shape[axis], side: side(axis), take: 1 }).collect();
@@ -170,13 +181,20 @@ impl Geometry {
         // An operand that is fastest along another axis is transposed, for which a strip needs some depth that way.
         let along = if lies_across { lead_axis } else { inner };
         let transposed = dense.iter().map(|&(_, axis)| axis).find(|&axis| axis != along);
-        let room = if transposed.is_some() { policy.transposed_strip_len } else { plain_room };
+        let room = match transposed {
+            Some(_) => policy.transposed_strip_len,
+            // Wide tiles are used where they lie. The more lie side by side, the longer are the runs that memory sees.
+            None if height > 1 && (policy.join_rows_below..plan.shape[rank - 1]).contains(&width) => {
+                plain_room.max(policy.kept_len.min(plan.len() / FEWEST_SHARES))
+            }
+            None => plain_room,
+        };
         if let Some(mut at) = cuts.iter().position(|cut| Some(cut.axis) == transposed) {
             if at > 1 {
                 cuts[1..=at].rotate_right(1);
                 at = 1;
             }
-            cuts[at].take = policy.transposed_depth.div_ceil(cuts[at].side).min(cuts[at].whole_groups());
+            cuts[at].take = depth.div_ceil(cuts[at].side).min(cuts[at].whole_groups());
         }
         if is_across {
             cuts[0].take =
@@ -193,6 +211,7 @@ impl Geometry {
             block,
             levels: (0..plan.tracks.len()).map(|track| level(plan, groups, track, sides, block)).collect(),
             is_across,
+            transposes: transposed.is_some(),
             cuts,
             segment_len,
             strip_len: if segment_len < 2 * fitting { segment_len } else { 1 << fitting.ilog2() },

@@ -4,14 +4,16 @@
 //! cache-sized *strip* at a time. A stage is a list of tasks, each of which fills *arrays* with one value for every
 //! element, block or group of the strip.
 
-#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-mod amax;
 mod chain;
 mod compile;
 mod draft;
 mod geometry;
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+mod halves;
+mod indexed;
 mod program;
 mod reduce;
+mod search;
 mod simplify;
 mod transfer;
 mod view;
@@ -24,6 +26,7 @@ use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Groups, Level, Plan};
 use geometry::Geometry;
+use indexed::Indices;
 use program::Program;
 use simplify::simplified;
 use smallvec::SmallVec;
@@ -48,21 +51,23 @@ unsafe impl Sync for Shared<'_> {}
 /// # Safety
 /// The job must keep its promises and have no custom step, and `groups` must be its plan's.
 pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>, groups: &Groups) -> Result<()> {
-    let (plan, inputs) = (job.plan, job.plan.inputs().len());
+    let (plan, in_place) = (job.plan, job.is_in_place());
+    // SAFETY: the job's memory holds its indices, which nothing writes during the call.
+    let indices = unsafe { Indices::all(job, groups)? };
     let mut operands = SmallVec::<[_; 6]>::new();
     for (index, (track, map)) in plan.tracks.iter().zip(&groups.maps).enumerate() {
         let base = job.memory.get(index).map(address).transpose()?.unwrap_or_default();
-        operands.push(Operand { track, map, base });
+        operands.push(Operand { track, map, base, indices: indices.iter().find(|it| Some(it.rows) == map.indexed) });
     }
     let geometry = Geometry::new(plan, groups, &engine.policy);
     // SAFETY: a uniform track has one address, which the job's memory holds.
     let kernel = simplified(job, &geometry, &|track| unsafe { operands[track].read_first(engine.simd) });
-    let program = Program::new(&kernel, plan, &geometry, engine.simd);
+    let program = Program::new(&kernel, plan, &geometry, engine.simd, in_place);
     for &(track, bits) in &program.uniform_outputs {
         // SAFETY: the memory holds the track's one address, and nothing else uses an output.
         unsafe { operands[track].write_first(engine.simd, bits) };
     }
-    let (bytes, in_place) = (bytes_moved(plan), inputs > 0 && operands[0].base == operands[inputs].base);
+    let bytes = bytes_moved(plan);
     let is_large = engine.streams(bytes);
     let shared = Shared { engine, geometry: &geometry, program: &program, operands: &operands, in_place, is_large };
     engine.share(geometry.panels(), bytes, &|panels| {

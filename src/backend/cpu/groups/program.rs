@@ -1,10 +1,9 @@
 //! A kernel as tasks on the arrays of a strip.
 
-use super::chain::Linked;
 use super::geometry::{Geometry, Strip};
 use super::reduce::Combiner;
 use super::view::Shape;
-use crate::backend::cpu::cast::chain::REDUCED;
+use crate::backend::cpu::chain::{Chain, REDUCED};
 use crate::backend::cpu::fused::Schedule;
 use crate::dtype::DType;
 use crate::plan::Level;
@@ -24,6 +23,19 @@ pub(super) struct Program {
     pub uniform_outputs: SmallVec<[(usize, u64); 2]>,
 }
 
+impl Program {
+    /// About the time that a task takes for each element, as `Chain::cost` counts it, if it prefetches meanwhile.
+    pub fn cost(&self, task: &Task) -> usize {
+        match *task {
+            Task::Chain { ref chain, .. } => chain.cost(),
+            Task::Evaluate(index) if self.formulas[index].level == Level::Element => 4,
+            Task::Reduce { from, .. } if self.arrays[from].size == 2 => 2,
+            Task::SumLines { .. } | Task::Raise { .. } => 2,
+            _ => 0,
+        }
+    }
+}
+
 pub(super) struct Array {
     pub level: Level,
     /// The bytes in a value.
@@ -32,10 +44,12 @@ pub(super) struct Array {
     pub is_kept: bool,
     /// It is of elements, but holds only the result of each [`REDUCED`] of them.
     pub is_reduced: bool,
-    /// Whether a chain fills it, how many tasks read it, and how many of those are chains that start from it.
+    /// Whether a chain fills it, how many tasks read it, and how many of those are chains.
     pub is_chained: bool,
     pub readers: usize,
     pub chained_readers: usize,
+    /// How many find each group's extreme among 16-bit floats.
+    pub extreme_readers: usize,
     /// The chain that fills it may clear single elements.
     pub is_guarded_by_element: bool,
 }
@@ -44,6 +58,11 @@ impl Array {
     /// Whether it can be written past the caches, given that a store reads it.
     pub fn may_stream(&self) -> bool {
         self.is_chained && self.readers == 1
+    }
+
+    /// Whether its readers can take groups whose rows lie apart.
+    pub fn may_be_tiles(&self) -> bool {
+        self.level == Level::Element && self.readers == self.chained_readers + self.extreme_readers
     }
 
     pub fn shape(&self, geometry: &Geometry, strip: &Strip<'_>) -> Shape {
@@ -87,8 +106,11 @@ pub(super) enum Task {
         track: usize,
     },
     Evaluate(usize),
+    /// The results are zero bits where the `guard` is false.
     Chain {
-        linked: Linked<Argument>,
+        chain: Box<Chain>,
+        sources: ArrayIds,
+        guard: Option<ArrayId>,
         to: ArrayId,
     },
     /// The first rounds of an `f32` sum across lines, of `f32` or `bf16`.
@@ -103,10 +125,19 @@ pub(super) enum Task {
         to: ArrayId,
         pending: Option<ArrayId>,
     },
+    /// As `Reduce`, for the number of each group's first element that is NaN or has the bits of its key.
+    Search {
+        combiner: Combiner,
+        from: ArrayId,
+        keys: ArrayId,
+        to: ArrayId,
+        pending: Option<ArrayId>,
+    },
     /// Raises an output to the greatest magnitude, as an `f32`.
     Raise {
         from: ArrayId,
         dtype: DType,
+        skips_non_finite: bool,
         track: usize,
     },
     Store {
@@ -121,11 +152,4 @@ pub(super) struct Formula {
     pub schedule: Schedule,
     pub sources: ArrayIds,
     pub results: ArrayIds,
-}
-
-/// What a chain reads.
-#[derive(Clone, Copy)]
-pub(super) enum Argument {
-    Array(ArrayId),
-    Constant(f32),
 }

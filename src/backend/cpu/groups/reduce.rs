@@ -2,11 +2,11 @@
 //! tree of a sum.
 
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-use super::amax;
+use super::halves;
 use super::view::{Shape, View};
-use crate::backend::cpu::cast::chain::REDUCED;
+use crate::backend::cpu::chain::{Chain, Port, REDUCED, Sweep, WINDOW, Writing};
 use crate::backend::cpu::fused::ops::Extremes;
-use crate::backend::cpu::simd::{Block, Simd, map, with_type};
+use crate::backend::cpu::simd::{Ahead, Block, Simd, map, with_type};
 use crate::dtype::DType;
 use crate::program::Reducer;
 
@@ -17,8 +17,33 @@ pub(super) struct Combiner {
     neighbours: unsafe fn(&Block),
     /// Of the two arguments.
     lanes: unsafe fn(&Block),
-    is_sum: bool,
-    size: usize,
+    reducer: Reducer,
+    dtype: DType,
+}
+
+/// A 16-bit float that has this many NaNs of each sign.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Half<const NANS: i16>(i16);
+
+impl<const NANS: i16> Half<NANS> {
+    /// Integers in the order of the floats, with the sign changed by `flip`. The NaNs below −∞ wrap round to the top.
+    #[inline(always)]
+    fn rank(self, flip: i16) -> i16 {
+        (self.0 ^ (self.0 >> 15 & i16::MAX) ^ flip).wrapping_sub(NANS)
+    }
+}
+
+impl<const NANS: i16> Extremes for Half<NANS> {
+    #[inline(always)]
+    fn lesser(self, other: Self) -> Self {
+        if other.rank(-1) > self.rank(-1) { other } else { self }
+    }
+
+    #[inline(always)]
+    fn greater(self, other: Self) -> Self {
+        if other.rank(0) > self.rank(0) { other } else { self }
+    }
 }
 
 impl Combiner {
@@ -30,20 +55,20 @@ impl Combiner {
                     neighbours: |block| unsafe { map!(block, |pair: [T; 2]| { let [$a, $b] = pair; $result }) },
                     // SAFETY: whoever calls a loop vouches for the block.
                     lanes: |block| unsafe { map!(block, |$a: T, $b: T| $result) },
-                    is_sum: reducer == Reducer::Sum,
-                    size: dtype.size(),
+                    reducer,
+                    dtype,
                 })
             };
         }
-        use DType::{F32, F64, I32, I64, U32};
+        use DType::{BF16, F16, F32, F64, I32, I64, U32};
         match reducer {
             Reducer::Sum if dtype.is_float() => loops!([F32 => f32, _ => f64] |a, b| a + b),
             Reducer::Sum => loops!([I32 | U32 => u32, _ => u64] |a, b| a.wrapping_add(b)),
             Reducer::Max => {
-                loops!([F32 => f32, F64 => f64, I32 => i32, U32 => u32, I64 => i64, _ => u64] |a, b| a.greater(b))
+                loops!([BF16 => Half<0x7f>, F16 => Half<0x3ff>, F32 => f32, F64 => f64, I32 => i32, U32 => u32, I64 => i64, _ => u64] |a, b| a.greater(b))
             }
             Reducer::Min => {
-                loops!([F32 => f32, F64 => f64, I32 => i32, U32 => u32, I64 => i64, _ => u64] |a, b| a.lesser(b))
+                loops!([BF16 => Half<0x7f>, F16 => Half<0x3ff>, F32 => f32, F64 => f64, I32 => i32, U32 => u32, I64 => i64, _ => u64] |a, b| a.lesser(b))
             }
             // As integers, magnitudes keep their order, and NaN is above all.
             Reducer::Amax => loops!([F32 => i32, F64 => i64, _ => i16] |a, b| (a & T::MAX).max(b & T::MAX)),
@@ -58,7 +83,7 @@ impl Combiner {
         // SAFETY: passed on from the caller.
         unsafe {
             match b {
-                None if self.is_sum => out.copy_from_nonoverlapping(a, len * self.size),
+                None if self.reducer == Reducer::Sum => out.copy_from_nonoverlapping(a, len * self.dtype.size()),
                 _ => (self.lanes)(&Block { simd, args: [a, b.unwrap_or(a), a], out, len }),
             }
         }
@@ -76,31 +101,51 @@ impl Combiner {
         (run, across): (usize, bool),
         to: View,
         scratch: [*mut u8; 2],
+        #[allow(unused_mut, unused_variables, reason = "only a hand-written loop sets a pace")] mut ahead: Ahead<'_>,
     ) {
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-        if self.size == 2
-            && simd.has_avx2()
-            && !across
-            && shape.len.is_multiple_of(run)
-            && run.is_multiple_of(amax::LANES)
+        if self.dtype.size() == 2 && simd.has_avx2() && !across && shape.len.is_multiple_of(run) && run >= halves::LANES
         {
-            let runs = shape.len / run;
-            let Shape { lines, len } = if to.pitch == runs as isize { shape.joined([from]) } else { shape };
-            // SAFETY: the level has AVX2, and each line consists of whole runs. Only an amax takes 16-bit values.
-            return (0..lines).for_each(|line| unsafe {
-                amax::of_runs(from.at(line, 0), run / amax::LANES, len / run, to.at(line, 0))
-            });
+            let Shape { lines, len } =
+                if to.pitch == (shape.len / run) as isize { shape.joined([from]) } else { shape };
+            for line in 0..lines {
+                let runs = halves::Runs {
+                    from: from.at(line, 0).cast(),
+                    len: run,
+                    count: len / run,
+                    to: to.at(line, 0).cast(),
+                };
+                // SAFETY: the level has AVX2, and each line consists of whole runs.
+                unsafe { halves::reduce(self.reducer, self.dtype, runs, &mut ahead) };
+            }
+            return;
         }
-        let rounds = run.next_power_of_two().ilog2().max(1) as usize;
-        for round in 1..=rounds {
+        let (mut rounds, mut scratch) = (run.next_power_of_two().ilog2().max(1), scratch);
+        while rounds > 0 {
             let Shape { lines, len } = shape;
-            shape =
-                if across { Shape { lines: lines.div_ceil(2), len } } else { Shape { lines, len: len.div_ceil(2) } };
-            let out = if round == rounds { to } else { View::dense(scratch[round % 2], self.size, shape.len) };
-            let are_dense = from.pitch == len as isize && out.pitch == shape.len as isize;
+            let is_dense = |view: View, len: usize| lines == 1 || view.pitch == len as isize;
+            let can_take_more = match across {
+                true => self.reducer == Reducer::Sum,
+                false => Chain::is_available(simd) && len.is_multiple_of(REDUCED) && lines * len >= 2 * WINDOW,
+            };
+            let taken = if can_take_more && self.dtype == DType::F32 && 1 << rounds >= REDUCED { REDUCED } else { 2 };
+            rounds -= taken.ilog2();
+            shape = match across {
+                true => Shape { lines: lines.div_ceil(taken), len },
+                false => Shape { lines, len: len.div_ceil(taken) },
+            };
+            let out = if rounds == 0 { to } else { View::dense(scratch[0], self.dtype.size(), shape.len) };
+            scratch.reverse();
+            let are_dense = is_dense(from, len) && is_dense(out, shape.len);
             // SAFETY: each round reads the array that the last one left, and writes a smaller one elsewhere.
             unsafe {
-                if across {
+                if taken == REDUCED && across {
+                    sum_lines(simd, from, Shape { lines, len }, out, Ahead::default());
+                } else if taken == REDUCED {
+                    let ports = [Port { shift: REDUCED.ilog2(), ..out.port() }, from.port()];
+                    let sweep = Sweep { ports: &ports, lines, len, writing: Writing::Cached };
+                    Chain::reducing(self.reducer).run(sweep, Ahead::default());
+                } else if across {
                     for line in 0..shape.lines {
                         let next = (2 * line + 1 < lines).then(|| from.at(2 * line + 1, 0).cast_const());
                         self.combine(simd, from.at(2 * line, 0), next, out.at(line, 0), len);
@@ -143,7 +188,7 @@ impl Combiner {
             }
             let to = if is_last { latest } else { pending.at(end, 0) };
             if held != to {
-                to.copy_from_nonoverlapping(held, len * self.size);
+                to.copy_from_nonoverlapping(held, len * self.dtype.size());
             }
         }
     }
@@ -153,49 +198,81 @@ impl Combiner {
 ///
 /// # Safety
 /// `from` must hold an array of this shape, and `to` have room for the sums, apart from it.
-pub(super) unsafe fn sum_lines(simd: Simd, from: View, Shape { lines, len }: Shape, to: View) {
-    for first in (0..lines).step_by(REDUCED) {
-        let count = (lines - first).min(REDUCED);
-        let starts: [_; REDUCED] = std::array::from_fn(|line| from.at(first + line.min(count - 1), 0));
-        // A missing line adds -0. Masks put it there, since a branch would keep the loop from being vectorised.
-        let kept: [u32; REDUCED] = std::array::from_fn(|line| if line < count { u32::MAX } else { 0 });
-        let signs = kept.map(|kept| !kept & (-0.0f32).to_bits());
-        // SAFETY: each start is that of one of the array's lines.
-        unsafe {
-            with_type!(from.size, T: [2 => u16, _ => u32] simd.fill(
-                to.at(first / REDUCED, 0).cast::<f32>(),
-                len,
-                #[inline(always)]
-                move |index| {
+pub(super) unsafe fn sum_lines(simd: Simd, from: View, Shape { lines, len }: Shape, to: View, mut ahead: Ahead<'_>) {
+    /// The sums between two prefetches.
+    const LANES: usize = 16;
+    let whole = lines / REDUCED * REDUCED;
+    let swept = len / LANES * LANES;
+    let tree = |x: [f32; REDUCED]| ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+    // SAFETY: each address is that of one of the array's values, or of one of the sums.
+    unsafe {
+        with_type!(from.size, T: [2 => u16, _ => u32] {
+            let widen = |bits: T| f32::from_bits((u64::from(bits) as u32) << (32 - T::BITS));
+            simd.vectorise(&mut [(); 0], #[inline(always)] move |_| {
+                let mut pacer = ahead.pacer(LANES * REDUCED);
+                for first in (0..whole).step_by(REDUCED) {
+                    let (top, sums) = (from.at(first, 0).cast::<T>(), to.at(first / REDUCED, 0).cast::<[f32; LANES]>());
+                    for index in 0..swept / LANES {
+                        pacer.tick();
+                        let (mut x, mut results) = ([[0; LANES]; REDUCED], [0.0; LANES]);
+                        for (line, x) in x.iter_mut().enumerate() {
+                            *x = top.offset(line as isize * from.pitch).cast::<[T; LANES]>().add(index).read();
+                        }
+                        for (lane, result) in results.iter_mut().enumerate() {
+                            *result = tree(std::array::from_fn(|line| widen(x[line][lane])));
+                        }
+                        sums.add(index).write(results);
+                    }
+                }
+            });
+            for first in (0..lines).step_by(REDUCED) {
+                let (count, done) = ((lines - first).min(REDUCED), if first < whole { swept } else { 0 });
+                if done == len {
+                    continue;
+                }
+                let starts: [_; REDUCED] = std::array::from_fn(|line| from.at(first + line.min(count - 1), done).cast::<T>());
+                // A missing line adds -0. Masks put it there, since a branch would keep the loop from being vectorised.
+                let kept: [u32; REDUCED] = std::array::from_fn(|line| if line < count { u32::MAX } else { 0 });
+                let signs = kept.map(|kept| !kept & (-0.0f32).to_bits());
+                simd.fill(to.at(first / REDUCED, done).cast::<f32>(), len - done, #[inline(always)] move |index| {
                     let mut x = [0.0; REDUCED];
                     for line in 0..REDUCED {
-                        let bits = u64::from(starts[line].cast::<T>().add(index).read()) as u32;
-                        x[line] = f32::from_bits(bits << (32 - T::BITS) & kept[line] | signs[line]);
+                        x[line] = f32::from_bits(widen(starts[line].add(index).read()).to_bits() & kept[line] | signs[line]);
                     }
-                    ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))
-                },
-            ));
-        }
+                    tree(x)
+                });
+            }
+        });
     }
 }
 
-/// The pattern of the greatest magnitude among floats of 16 or 32 bits, where NaN is above all.
+/// The pattern of the greatest magnitude among floats of 16 or 32 bits, where NaN is above all. Those whose pattern is
+/// above `limit` count as zero.
 ///
 /// # Safety
-/// `from` must hold `len` floats of that size.
-pub(super) unsafe fn greatest_magnitude(simd: Simd, from: *const u8, size: usize, len: usize) -> u64 {
-    with_type!(size, T: [2 => i16, _ => i32] {
-        let mut greatest: T = 0;
-        // SAFETY: the caller vouches for the floats. The one result is a local, which the closure does not read.
-        unsafe {
-            let floats = std::slice::from_raw_parts(from.cast::<T>(), len);
-            simd.fill(
-                &raw mut greatest,
-                1,
-                #[inline(always)]
-                move |_| floats.iter().fold(0, |greatest, bits| greatest.max(bits & T::MAX)),
-            );
-        }
-        greatest as u64
+/// `from` must hold an array of this shape.
+pub(super) unsafe fn greatest_magnitude(simd: Simd, from: View, shape: Shape, limit: u64, mut ahead: Ahead<'_>) -> u64 {
+    let Shape { lines, len } = shape.joined([from]);
+    with_type!(from.size, T: [2 => i16, _ => i32] {
+        // This takes the patterns above the limit round to the negative numbers.
+        let bias = T::MAX - limit.min(T::MAX as u64) as T;
+        let raised = move |bits: T| (bits & T::MAX).wrapping_add(bias);
+        let mut greatest = [bias];
+        simd.vectorise(&mut greatest, #[inline(always)] move |greatest| {
+            let (mut pacer, mut lanes) = (ahead.pacer(WINDOW), [bias; WINDOW]);
+            for line in 0..lines {
+                // SAFETY: the caller vouches for the line.
+                let (windows, rest) = unsafe { std::slice::from_raw_parts(from.at(line, 0).cast::<T>(), len) }.as_chunks::<WINDOW>();
+                for window in windows {
+                    pacer.tick();
+                    for lane in 0..WINDOW {
+                        lanes[lane] = lanes[lane].max(raised(window[lane]));
+                    }
+                }
+                greatest[0] = rest.iter().fold(greatest[0], |greatest, &bits| greatest.max(raised(bits)));
+            }
+            greatest[0] = lanes.into_iter().fold(greatest[0], T::max);
+        });
+        (greatest[0] - bias) as u64
     })
 }

@@ -33,7 +33,7 @@ pub(super) fn simplified(job: &Job<'_>, geometry: &Geometry, read: &dyn Fn(usize
             Step::Op(Primitive::Select) if matches!(kernel.node(args[0]).step, Step::Constant(_)) => {
                 args[if kernel.node(args[0]).step == Step::Constant(0) { 2 } else { 1 }]
             }
-            step => narrow_amax(&mut kernel, &step, &args).unwrap_or_else(|| kernel.push(dtype, step, &args)),
+            step => narrow_extreme(&mut kernel, &step, &args).unwrap_or_else(|| kernel.push(dtype, step, &args)),
         });
     }
     kernel.outputs = job.kernel.outputs.iter().map(|&id| renumbered[id as usize]).collect();
@@ -52,12 +52,14 @@ fn folded(kernel: &Kernel, dtype: DType, step: &Step, args: &[NodeId]) -> Option
     })
 }
 
-/// Widening keeps the order of magnitudes, and twice as many fit a vector before it. A raised output stays narrow.
-fn narrow_amax(kernel: &mut Kernel, step: &Step, args: &[NodeId]) -> Option<NodeId> {
-    let (&Step::Reduce(Reducer::Amax, level), &[wide]) = (step, args) else { return None };
+/// Widening keeps the order of values, and twice as many fit a vector before it. A raised output stays narrow.
+fn narrow_extreme(kernel: &mut Kernel, step: &Step, args: &[NodeId]) -> Option<NodeId> {
+    let (&Step::Reduce(Reducer::Amax | Reducer::Max | Reducer::Min, level), &[wide]) = (step, args) else {
+        return None;
+    };
     let (wide, widening) = (kernel.node(wide), Step::Cast(Conversion::default_for(DType::F32)));
     let narrow = *wide.args.first().filter(|_| wide.dtype == DType::F32 && wide.step == widening)?;
     let dtype = Some(kernel.node(narrow).dtype).filter(|dtype| matches!(dtype, DType::BF16 | DType::F16))?;
-    let amax = kernel.push(dtype, step.clone(), &[narrow]);
-    Some(if level == Level::Uniform { amax } else { kernel.push(DType::F32, widening, &[amax]) })
+    let extreme = kernel.push(dtype, step.clone(), &[narrow]);
+    Some(if level == Level::Uniform { extreme } else { kernel.push(DType::F32, widening, &[extreme]) })
 }

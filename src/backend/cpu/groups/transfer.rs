@@ -1,6 +1,7 @@
 //! Between an operand's memory and the arrays of a strip.
 
 use super::geometry::{Geometry, Span, Strip};
+use super::indexed::Indices;
 use super::view::{Shape, View};
 use crate::backend::cpu::loops::{Window, copy, copy_looking_ahead};
 use crate::backend::cpu::simd::{Lookahead, Simd};
@@ -14,6 +15,7 @@ pub(super) struct Operand<'a> {
     pub track: &'a Track,
     pub map: &'a Map,
     pub base: *mut u8,
+    pub indices: Option<&'a Indices<'a>>,
 }
 
 /// A box of a strip's values. Its axes are those of the array: two count the lines, and two the values in each.
@@ -135,13 +137,20 @@ impl Operand<'_> {
     /// The memory must hold the track.
     pub unsafe fn read_first(&self, simd: Simd) -> u64 {
         // SAFETY: passed on from the caller.
-        unsafe { self.element(self.track.offset).read(simd) }
+        self.first_place().map_or(0, |place| unsafe { self.element(place).read(simd) })
+    }
+
+    /// `None` if its index names no row.
+    fn first_place(&self) -> Option<usize> {
+        let distance = self.indices.map_or(Some(0), |indices| indices.distance(indices.operand.track.offset))?;
+        Some(self.track.offset.wrapping_add_signed(distance))
     }
 
     /// # Safety
     /// The memory must hold the track, and nothing else use it.
     pub unsafe fn write_first(&self, simd: Simd, bits: u64) {
-        let (to, mut word) = (self.element(self.track.offset), 0u64);
+        let Some(place) = self.first_place() else { return };
+        let (to, mut word) = (self.element(place), 0u64);
         let from = Window::dense((&raw mut word).cast(), to.size(), [1; 3]);
         // SAFETY: the word holds any element, and the caller vouches for the track.
         unsafe {
@@ -160,8 +169,16 @@ impl Operand<'_> {
         })
     }
 
-    /// `None` if the region crosses from one of the track's blocks to the next between its own steps.
+    /// `None` if the region crosses from one of the track's blocks to the next between its own steps, or has other
+    /// indices than one that names a row.
     pub fn placement(&self, region: &Region<'_>) -> Option<Placement> {
+        let Some(indices) = self.indices else { return self.unindexed_placement(region) };
+        let index = indices.operand.placement(region).filter(|index| index.strides == [0; 4])?;
+        let (own, distance) = (self.unindexed_placement(region)?, indices.distance(index.start)?);
+        Some(Placement { start: own.start.wrapping_add_signed(distance), ..own })
+    }
+
+    fn unindexed_placement(&self, region: &Region<'_>) -> Option<Placement> {
         let mut strides = [0; 4];
         for (stride, &Span { axis, len, step }) in strides.iter_mut().zip(&region.spans) {
             let (block, distance) = (self.map.blocks[axis], self.track.strides[axis]);
@@ -199,18 +216,20 @@ impl Operand<'_> {
         (is_plain && (pitch == len as isize || len >= least_len.max(2))).then_some(view)
     }
 
-    /// For groups whose rows lie apart: the memory as an array of their first rows, and how far apart those are.
+    /// For tiles that lie side by side: the memory as an array of their first rows, and how far apart their rows are.
     pub fn as_tiles(&self, placement: &Placement, least_len: usize) -> Option<(View, isize)> {
         let [.., height, width] = placement.lens;
         let first_rows = Placement { lens: [placement.lens[0], placement.lens[1], 1, width], ..*placement };
         let shape = Shape { lines: placement.lens[0] * placement.lens[1], len: width };
         let suits = self.track.bits >= 8 && height > 1 && width >= least_len && width.is_multiple_of(2);
-        Some((self.as_view(&first_rows, shape, least_len).filter(|_| suits)?, placement.strides[2]))
+        Some((
+            self.as_view(&first_rows, shape, least_len).filter(|view| suits && view.pitch == width as isize)?,
+            placement.strides[2],
+        ))
     }
 
-    /// Cursors through a box's runs of contiguous memory, or through as many of them as are evenly spaced. One long
-    /// run gets a cursor for each of `fronts` parts.
-    pub fn lookaheads(&self, placement: &Placement, fronts: usize) -> impl ExactSizeIterator<Item = Lookahead> {
+    /// A cursor through a box's runs of contiguous memory, or through as many of them as are evenly spaced.
+    pub fn lookahead(&self, placement: &Placement) -> Lookahead {
         let mut axes: SmallVec<[_; 4]> =
             placement.strides.into_iter().zip(placement.lens).filter(|&(stride, len)| stride != 0 && len > 1).collect();
         axes.sort_unstable_by_key(|&(stride, _)| stride.unsigned_abs());
@@ -224,9 +243,8 @@ impl Operand<'_> {
             }
         }
         let (start, bits) = (self.window(placement.start).address(), self.track.bits as usize);
-        let (fronts, runs) = (if runs == 1 { fronts } else { 1 }, if run_len > 1 { runs } else { 0 });
-        let (bytes, pitch) = ((run_len * bits).div_ceil(8 * fronts), pitch * bits as isize / 8);
-        (0..fronts).map(move |front| Lookahead::new(start.wrapping_add(front * bytes), bytes, pitch, runs))
+        let runs = if run_len > 1 { runs } else { 0 };
+        Lookahead::new(start, (run_len * bits).div_ceil(8), pitch * bits as isize / 8, runs)
     }
 
     /// Copies a region's values between the operand and an array. A load that transposes advances `ahead`.
@@ -251,6 +269,46 @@ impl Operand<'_> {
                 Direction::Store { streams } => copy(simd, array, memory, extent, streams),
             }
         };
+        if let Some(by) = self.indices {
+            // A box for each index, or an element where blocks leave the addresses uneven.
+            let both = self.unindexed_placement(region).zip(by.operand.placement(region));
+            let [strides, index_strides] = both.map_or([[0; 4], [1; 4]], |(own, index)| [own.strides, index.strides]);
+            let lens = |moves: bool| {
+                [0, 1, 2, 3].map(|axis| if (index_strides[axis] != 0) == moves { array.lens[axis] } else { 1 })
+            };
+            let [row, in_row] =
+                simplified([strides, array.strides].map(|strides| Placement { start: 0, strides, lens: lens(false) }));
+            let ([count, extent @ ..], [_, strides @ ..], [_, array_strides @ ..]) =
+                (row.lens, row.strides, in_row.strides);
+            let mut zero = 0u64;
+            for at in indices(lens(true)) {
+                let (start, index) = match both {
+                    Some((own, index)) => (own.address(at), index.address(at)),
+                    None => (self.place(region, at), by.operand.place(region, at)),
+                };
+                for part in indices([count, 1, 1, 1]) {
+                    let memory = match by.distance(index) {
+                        Some(distance) => Window {
+                            strides,
+                            ..self.window(start.wrapping_add_signed(distance).wrapping_add(row.address(part)))
+                        },
+                        None if direction == Direction::Load => {
+                            Window { strides: [0; 3], ..Window::dense((&raw mut zero).cast(), view.size, [1; 3]) }
+                        }
+                        None => break,
+                    };
+                    exchange(
+                        memory,
+                        Window {
+                            strides: array_strides,
+                            ..in_array(array.address(at).wrapping_add(in_row.address(part)))
+                        },
+                        extent,
+                    );
+                }
+            }
+            return;
+        }
         let Some(memory) = self.placement(region) else {
             // Along the last axis that moves, a run of evenly spaced addresses at a time.
             let last = array.lens.iter().rposition(|&len| len > 1).unwrap_or(3);

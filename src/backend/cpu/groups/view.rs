@@ -1,5 +1,7 @@
 //! Arrays of values, as lines.
 
+use crate::backend::cpu::chain::Port;
+
 /// The size of an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Shape {
@@ -31,6 +33,11 @@ pub(super) struct View {
 impl View {
     pub fn dense(start: *mut u8, size: usize, len: usize) -> Self {
         Self { start, size, pitch: len as isize }
+    }
+
+    /// With a value for each element.
+    pub fn port(&self) -> Port {
+        Port { pitch: self.pitch * self.size as isize, ..Port::plain(self.start, self.size) }
     }
 
     #[inline]

@@ -1,16 +1,17 @@
 //! One thread's way through its panels.
 
 use super::Shared;
-use super::chain::{Linked, Spread};
+use super::chain::clear_where_false;
 use super::geometry::{Panel, Strip};
-use super::program::{Argument, Array, ArrayId, Formula, Stage, Task};
+use super::program::{Array, ArrayId, Formula, Stage, Task};
 use super::reduce::{Combiner, greatest_magnitude, sum_lines};
+use super::search::find_first;
 use super::transfer::{Direction, Placement, Region};
 use super::view::{Shape, View};
-use crate::backend::cpu::cast::chain::{Port, REDUCED, SHORTEST_RUN};
+use crate::backend::cpu::chain::{Chain, Port, REDUCED, SHORTEST_RUN, Sweep, Writing};
 use crate::backend::cpu::fused::Evaluator;
 use crate::backend::cpu::memory::{Line, try_vec};
-use crate::backend::cpu::simd::{LINE, Lookahead, with_word};
+use crate::backend::cpu::simd::{Ahead, LINE, Lookahead, with_word};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::plan::Level;
@@ -18,6 +19,10 @@ use crate::scalar::{Conversion, cast_bits};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+/// A transposition touches many lines of an array at once. If they are a multiple of this many cache lines long, each
+/// gets one more, so that they fall into different cache sets.
+const PADDED_LINES: usize = 8;
 
 /// An array's own memory, and where the array is now.
 #[derive(Default)]
@@ -30,7 +35,7 @@ struct Slot {
     output: Option<usize>,
     /// The view is of an operand's bytes, each of which has two values.
     is_packed: bool,
-    /// The view is of the first row of each group in an output, whose other rows follow this far apart.
+    /// The view is of the first row of each group in an operand, whose other rows follow this far apart.
     row_pitch: Option<isize>,
     /// The cursor through the values that it will be loaded with next.
     cursor: Option<usize>,
@@ -45,6 +50,8 @@ pub(super) struct Worker<'a> {
     evaluators: Vec<Evaluator<'a>>,
     /// Cursors through the inputs that will be read next.
     ahead: SmallVec<[Lookahead; 4]>,
+    /// The cost of the tasks that advance them, each by its share.
+    pacing_cost: usize,
     /// Each has room for an array of any type.
     scratch: [*mut u8; 2],
     /// Owns the buffers and the scratch.
@@ -55,11 +62,14 @@ impl<'a> Worker<'a> {
     pub fn new(shared: &'a Shared<'a>) -> Result<Self> {
         let Shared { engine, geometry, program, .. } = shared;
         // An odd number of lines keeps neighbouring arrays out of each other's cache sets.
-        let lines = |level, size: usize| (geometry.capacity(level) * size).div_ceil(LINE) | 1;
+        let lines = |level, size: usize| {
+            let lines = (geometry.capacity(level) * size).div_ceil(LINE);
+            (lines + if geometry.transposes { lines / PADDED_LINES } else { 0 }) | 1
+        };
         let mut copies: Vec<_> =
             program.arrays.iter().map(|array| if array.is_kept { geometry.strips() } else { 1 }).collect();
         for task in program.stages.iter().flat_map(|stage| &stage.for_each_strip) {
-            if let &Task::Reduce { pending: Some(pending), .. } = task {
+            if let Task::Reduce { pending: Some(pending), .. } | Task::Search { pending: Some(pending), .. } = *task {
                 copies[pending] = geometry.strips().ilog2() as usize + 1;
             }
         }
@@ -89,7 +99,7 @@ impl<'a> Worker<'a> {
         };
         let evaluators = program.formulas.iter().map(evaluator).collect::<Result<_>>()?;
         let scratch = [take(scratch_lines), take(scratch_lines)];
-        Ok(Self { shared, slots, evaluators, ahead: SmallVec::new(), scratch, _memory: memory })
+        Ok(Self { shared, slots, evaluators, ahead: SmallVec::new(), pacing_cost: 0, scratch, _memory: memory })
     }
 
     /// # Safety
@@ -121,34 +131,31 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Has the formulas of these stages prefetch, in equal shares, the elements that the stages will load for `next`.
+    /// Has the tasks of these stages prefetch the elements that they will load for `next`.
     fn look_ahead(&mut self, next: Option<Strip<'_>>, stages: &[Stage]) {
         let Shared { engine, geometry, program, operands, .. } = self.shared;
         self.ahead.clear();
         let Some(next) = next else { return };
         let tasks = || stages.iter().flat_map(|stage| &stage.for_each_strip);
-        let is_of_elements = |task: &&Task| match **task {
-            Task::Evaluate(index) => program.formulas[index].level == Level::Element,
-            ref task => matches!(task, Task::Chain { .. }),
-        };
-        let (shares, regions) =
-            (tasks().filter(is_of_elements).count().max(1), Region::all(geometry, Level::Element, &next));
+        let regions = Region::all(geometry, Level::Element, &next);
+        self.pacing_cost = tasks().map(|task| program.cost(task)).sum::<usize>().max(1);
         for task in tasks() {
             if let &Task::Load { track, to, repeats: false } = task
                 && self.level(to) == Level::Element
                 && let Some(placement) =
                     operands[track].placement(&regions[0]).filter(|placement| !placement.is_broadcast())
             {
-                let cursors = operands[track].lookaheads(&placement, engine.policy.group_fronts);
-                // A transposition asks for most of its next input itself.
-                let parts = shares * cursors.len() * if placement.is_transposed() { 4 } else { 1 };
+                let quarters = if placement.is_transposed() { engine.policy.busy_turning_quarters } else { 0 };
+                let cursor = operands[track].lookahead(&placement).paced(operands[track].track.bits as usize, quarters);
                 self.slots[to].cursor = Some(self.ahead.len());
-                self.ahead.extend(cursors.map(|mut cursor| {
-                    cursor.bits_per_element = (operands[track].track.bits as usize).div_ceil(parts);
-                    cursor
-                }));
+                self.ahead.push(cursor);
             }
         }
+    }
+
+    /// The cursors, at the pace that this task sets for them.
+    fn ahead(&mut self, task: &Task) -> Ahead<'_> {
+        Ahead::new(&mut self.ahead, [self.shared.program.cost(task), self.pacing_cost])
     }
 
     /// Puts arrays in their own memory.
@@ -156,7 +163,11 @@ impl<'a> Worker<'a> {
         let Shared { geometry, program, .. } = self.shared;
         for (slot, array) in self.slots.iter_mut().zip(&program.arrays).filter(|(_, array)| takes(array.level)) {
             let start = slot.buffer.wrapping_add(strip.number * slot.pitch);
-            slot.view = View::dense(start, array.size, array.shape(geometry, strip).len);
+            let len = array.shape(geometry, strip).len;
+            let pads = geometry.transposes
+                && array.level == Level::Element
+                && (len * array.size).is_multiple_of(PADDED_LINES * LINE);
+            slot.view = View::dense(start, array.size, len + if pads { LINE / array.size } else { 0 });
             (slot.output, slot.is_packed, slot.row_pitch) = (None, false, None);
         }
     }
@@ -186,11 +197,23 @@ impl<'a> Worker<'a> {
         view.inspect(|&view| (self.slots[array].view, self.slots[array].is_packed) = (view, is_packed)).is_some()
     }
 
+    /// The same for tiles that lie side by side.
+    fn borrow_tiles(&mut self, array: ArrayId, track: usize, placement: Option<Placement>) -> bool {
+        let Shared { engine, geometry, operands, .. } = self.shared;
+        let as_tiles = |placement| operands[track].as_tiles(&placement, engine.policy.join_rows_below);
+        let Some((view, pitch)) = placement.filter(|_| !geometry.is_across).and_then(as_tiles) else { return false };
+        (self.slots[array].view, self.slots[array].row_pitch) = (view, Some(pitch));
+        true
+    }
+
     unsafe fn load(&mut self, track: usize, to: ArrayId, repeats: bool, strip: &Strip<'_>) {
         let Shared { engine, geometry, program, operands, .. } = self.shared;
         let (array, regions) = (&program.arrays[to], Region::all(geometry, self.level(to), strip));
         let placement = operands[track].whole_placement(&regions);
-        if self.borrow(to, track, placement, array.readers == array.chained_readers, strip) || repeats {
+        if self.borrow(to, track, placement, array.readers == array.chained_readers, strip)
+            || (array.may_be_tiles() && self.borrow_tiles(to, track, placement))
+            || repeats
+        {
             return;
         }
         let slot = &mut self.slots[to];
@@ -206,39 +229,63 @@ impl<'a> Worker<'a> {
     }
 
     fn offer(&mut self, id: ArrayId, track: usize, streams: bool, strip: &Strip<'_>) {
-        let Shared { engine, geometry, program, operands, .. } = self.shared;
+        let Shared { geometry, program, operands, .. } = self.shared;
         let array = &program.arrays[id];
         if array.is_kept || (streams && array.level == Level::Element && !array.may_stream()) {
             return;
         }
         let placement = operands[track].whole_placement(&Region::all(geometry, array.level, strip));
-        let as_tiles = |placement| operands[track].as_tiles(&placement, engine.policy.join_rows_below);
-        if self.borrow(id, track, placement, array.may_stream() && !array.is_guarded_by_element, strip) {
-            self.slots[id].output = Some(track);
-        } else if let Some((view, pitch)) =
-            placement.filter(|_| array.may_stream() && !geometry.is_across).and_then(as_tiles)
+        if self.borrow(id, track, placement, array.may_stream() && !array.is_guarded_by_element, strip)
+            || (array.may_stream() && self.borrow_tiles(id, track, placement))
         {
-            let slot = &mut self.slots[id];
-            (slot.view, slot.row_pitch, slot.output) = (view, Some(pitch), Some(track));
+            self.slots[id].output = Some(track);
         }
     }
 
-    unsafe fn chain(&mut self, linked: &Linked<Argument>, to: ArrayId, streams: bool, strip: &Strip<'_>) {
-        let (Shared { engine, geometry, program, .. }, chain) = (self.shared, linked.chain);
-        let operands = linked.operands.each_ref().map(|argument| Some(self.spread(argument.as_ref()?, strip)));
-        let Slot { output, row_pitch, .. } = self.slots[to];
-        let streams = streams && output.is_some() && program.arrays[to].may_stream();
-        let (to, shape) = (self.spread(&Argument::Array(to), strip), geometry.shape(Level::Element, strip));
-        let Some(pitch) = row_pitch else {
-            // SAFETY: the caller vouches for the arrays.
-            return unsafe { Linked { chain, operands }.run(engine.simd, to, shape, streams, &mut self.ahead) };
+    unsafe fn chain(
+        &mut self,
+        chain: &Chain,
+        (to, sources, guard): (ArrayId, &[ArrayId], Option<ArrayId>),
+        streams: bool,
+        strip: &Strip<'_>,
+    ) {
+        let Shared { engine, geometry, program, .. } = self.shared;
+        let arrays: SmallVec<[_; 6]> = [to].into_iter().chain(sources.iter().copied()).chain(guard).collect();
+        let ports: SmallVec<[_; 6]> = arrays.iter().map(|&array| self.port(array, strip)).collect();
+        let streams = streams && self.slots[to].output.is_some() && program.arrays[to].may_stream();
+        let writing = if streams { Writing::Streamed } else { Writing::Cached };
+        let mut ahead = Ahead::new(&mut self.ahead, [chain.cost(), self.pacing_cost]);
+        // SAFETY: the caller vouches for the arrays. Their parts below hold whole blocks and bytes.
+        let mut run = |ports: &[Port], shape @ Shape { lines, len }| unsafe {
+            let (ports, guard) = ports.split_at(1 + sources.len());
+            chain.run(Sweep { ports, lines, len, writing }, ahead.reborrow());
+            guard.iter().for_each(|&guard| clear_where_false(engine.simd, guard, ports[0], shape));
         };
+        let shape = geometry.shape(Level::Element, strip);
+        let each =
+            || arrays.iter().zip(&ports).map(|(&array, port)| (&self.slots[array], &program.arrays[array], port));
+        if each().all(|(slot, ..)| slot.row_pitch.is_none()) {
+            return run(&ports, shape);
+        }
         let rows = Shape { lines: shape.len / strip.panel.width, len: strip.panel.width };
+        let with_row_pitch = |slot: &Slot, port: Port| Port {
+            pitch: slot.row_pitch.map_or(port.pitch, |pitch| pitch * port.size as isize),
+            ..port
+        };
+        // A row of all the tiles at a time makes longer runs in memory.
+        let side_by_side = each().map(|(slot, array, &port)| match (slot.row_pitch, array.level) {
+            (Some(_), _) => Some(with_row_pitch(slot, port)),
+            (None, Level::Group) if slot.view.pitch == 1 && rows.len.is_power_of_two() && rows.len >= SHORTEST_RUN => {
+                Some(Port { pitch: 0, shift: rows.len.ilog2(), ..port })
+            }
+            _ => None,
+        });
+        if let Some(ports) = side_by_side.collect::<Option<SmallVec<[_; 6]>>>() {
+            return run(&ports, Shape { len: shape.lines * rows.len, ..rows });
+        }
         for group in 0..shape.lines {
-            let operands = operands.map(|operand| Some(operand?.folded(group, shape.len, rows.len)));
-            let to = Spread { view: View { start: to.view.at(group, 0), pitch, ..to.view }, ..to };
-            // SAFETY: these are one group's rows in each of the caller's arrays, and they hold whole blocks and bytes.
-            unsafe { Linked { chain, operands }.run(engine.simd, to, rows, streams, &mut self.ahead) };
+            let ports = each().map(|(slot, _, port)| with_row_pitch(slot, port.folded(group, shape.len, rows.len)));
+            run(&ports.collect::<SmallVec<[_; 6]>>(), rows);
         }
     }
 
@@ -262,20 +309,31 @@ impl<'a> Worker<'a> {
                 }
                 Task::Index { level, to } => self.index(level, to, strip),
                 Task::Repeat { from, to } => self.repeat(from, to, strip),
-                Task::Evaluate(index) => self.evaluate(index, strip),
-                Task::Chain { ref linked, to } => self.chain(linked, to, streams, strip),
+                Task::Evaluate(index) => self.evaluate(index, self.shared.program.cost(task), strip),
+                Task::Chain { ref chain, ref sources, guard, to } => {
+                    self.chain(chain, (to, sources, guard), streams, strip)
+                }
                 Task::SumLines { from, to } => {
                     let (view, shape) = self.array(from, strip);
-                    sum_lines(simd, view, shape, self.slots[to].view);
+                    sum_lines(simd, view, shape, self.slots[to].view, self.ahead(task));
                 }
-                Task::Reduce { ref combiner, from, to, pending } => self.reduce(combiner, [from, to], pending, strip),
-                Task::Raise { from, dtype, track } => {
+                Task::Reduce { ref combiner, from, to, pending } => {
+                    self.reduce(combiner, [from, to], self.shared.program.cost(task), strip);
+                    self.carry(combiner, to, pending, strip);
+                }
+                Task::Search { ref combiner, from, keys, to, pending } => {
+                    let groups = strip.panel.groups();
+                    let keys = std::slice::from_raw_parts(self.slots[keys].view.start.cast(), groups);
+                    let found = std::slice::from_raw_parts_mut(self.slots[to].view.start.cast(), groups);
+                    find_first(simd, self.array(from, strip), (strip.elements.start, geometry.is_across), keys, found);
+                    self.carry(combiner, to, pending, strip);
+                }
+                Task::Raise { from, dtype, skips_non_finite, track } => {
                     let (view, shape) = self.array(from, strip);
-                    let Shape { lines, len } = shape.joined([view]);
+                    let limit = if skips_non_finite { dtype.float_format().max_code() } else { u64::MAX };
+                    let greatest = greatest_magnitude(simd, view, shape, limit, self.ahead(task));
                     let greatest =
-                        (0..lines).map(|line| greatest_magnitude(simd, view.at(line, 0), view.size, len)).max();
-                    let widen = |bits| cast_bits(bits, dtype, DType::F32, Conversion::default_for(DType::F32), 0);
-                    let greatest = greatest.map_or(0, widen) as i32;
+                        cast_bits(greatest, dtype, DType::F32, Conversion::default_for(DType::F32), 0) as i32;
                     let output = AtomicI32::from_ptr(operands[track].first_address().cast());
                     // Reading first leaves the line shared between cores.
                     if output.load(Relaxed) < greatest {
@@ -286,15 +344,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn spread(&self, argument: &Argument, strip: &Strip<'_>) -> Spread {
-        let id = match argument {
-            &Argument::Array(id) => id,
-            Argument::Constant(value) => {
-                let view =
-                    View { start: std::ptr::from_ref(value).cast_mut().cast(), size: size_of_val(value), pitch: 0 };
-                return Spread { view, shift: Port::STILL, line_shift: 0 };
-            }
-        };
+    fn port(&self, id: ArrayId, strip: &Strip<'_>) -> Port {
         let (Shared { geometry, program, .. }, len) = (self.shared, strip.elements.len());
         let shift = match program.arrays[id] {
             Array { is_reduced: true, .. } => REDUCED.ilog2(),
@@ -305,7 +355,7 @@ impl<'a> Worker<'a> {
             _ => Port::STILL,
         };
         let [line_shift, shift] = if geometry.is_across { [shift, 0] } else { [0, shift] };
-        Spread { view: self.slots[id].view, shift: shift + u32::from(self.slots[id].is_packed), line_shift }
+        Port { shift: shift + u32::from(self.slots[id].is_packed), line_shift, ..self.slots[id].view.port() }
     }
 
     unsafe fn index(&self, level: Level, to: ArrayId, strip: &Strip<'_>) {
@@ -347,7 +397,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    unsafe fn evaluate(&mut self, index: usize, strip: &Strip<'_>) {
+    unsafe fn evaluate(&mut self, index: usize, cost: usize, strip: &Strip<'_>) {
         let Shared { engine, geometry, program, .. } = self.shared;
         let Formula { level, sources, results, .. } = &program.formulas[index];
         let evaluator = &mut self.evaluators[index];
@@ -362,9 +412,7 @@ impl<'a> Worker<'a> {
             for (output, view) in results.iter().map(view).enumerate() {
                 evaluator.offer_target(output, Some(view.at(line, start)));
             }
-            if *level == Level::Element {
-                self.ahead.iter_mut().for_each(|ahead| ahead.keep_pace(len));
-            }
+            Ahead::new(&mut self.ahead, [cost, self.pacing_cost]).pacer(len).tick();
             // SAFETY: the block lies within each array, and no result's array overlaps another array.
             unsafe {
                 evaluator.run(len);
@@ -377,25 +425,33 @@ impl<'a> Worker<'a> {
         }
     }
 
-    unsafe fn reduce(
-        &self,
-        combiner: &Combiner,
-        [from, to]: [ArrayId; 2],
-        pending: Option<ArrayId>,
-        strip: &Strip<'_>,
-    ) {
-        let (Shared { engine, geometry, .. }, results) = (self.shared, self.slots[to].view);
+    unsafe fn reduce(&mut self, combiner: &Combiner, [from, to]: [ArrayId; 2], cost: usize, strip: &Strip<'_>) {
+        let (Shared { engine, geometry, program, .. }, results) = (self.shared, self.slots[to].view);
         let run = if self.level(to) == Level::Block { geometry.block } else { strip.elements.len() };
-        let run = if self.shared.program.arrays[from].is_reduced { run.div_ceil(REDUCED) } else { run };
-        // SAFETY: the scratch has room for any array, and `pending` for as many of groups as the count of strips has
-        // bits. An array of groups is dense.
+        let run = if program.arrays[from].is_reduced { run.div_ceil(REDUCED) } else { run };
+        let (array @ (view, Shape { lines: groups, len }), width) = (self.array(from, strip), strip.panel.width);
+        let (simd, ahead) = (engine.simd, Ahead::new(&mut self.ahead, [cost, self.pacing_cost]));
+        // SAFETY: the caller vouches for the arrays, and the scratch has room for any. So with tiles, which are of 16
+        // bits, it has room for their rows' extremes beyond a copy of them.
         unsafe {
-            combiner.reduce(engine.simd, self.array(from, strip), (run, geometry.is_across), results, self.scratch);
-            if let Some(pending) = pending {
-                let (groups, is_last) = (strip.panel.groups(), strip.elements.end == strip.panel.elements.end);
-                let pending = View::dense(self.slots[pending].buffer, results.size, groups);
-                combiner.carry(engine.simd, (strip.number, is_last), pending, [results.start, self.scratch[0]], groups);
-            }
+            let Some(pitch) = self.slots[from].row_pitch else {
+                return combiner.reduce(simd, array, (run, geometry.is_across), results, self.scratch, ahead);
+            };
+            let (lines, of_rows) =
+                (len / width, View::dense(self.scratch[0].add(groups * len * view.size), view.size, groups));
+            let rows = (View { pitch, ..view }, Shape { lines, len: groups * width });
+            combiner.reduce(simd, rows, (width, false), of_rows, self.scratch, ahead);
+            let (columns, results) = (Shape { lines, len: groups }, View::dense(results.start, view.size, groups));
+            combiner.reduce(simd, (of_rows, columns), (lines, true), results, self.scratch, Ahead::default());
         }
+    }
+
+    /// Combines a strip's results for its groups with those of earlier strips.
+    unsafe fn carry(&self, combiner: &Combiner, results: ArrayId, pending: Option<ArrayId>, strip: &Strip<'_>) {
+        let (Some(pending), results) = (pending, self.slots[results].view) else { return };
+        let (groups, is_last) = (strip.panel.groups(), strip.elements.end == strip.panel.elements.end);
+        let (simd, pending) = (self.shared.engine.simd, View::dense(self.slots[pending].buffer, results.size, groups));
+        // SAFETY: `pending` has room for as many arrays of groups as the count of strips has bits, and those are dense.
+        unsafe { combiner.carry(simd, (strip.number, is_last), pending, [results.start, self.scratch[0]], groups) };
     }
 }

@@ -1,9 +1,11 @@
 //! Runs a job. All four kinds of plan are one loop over tiles and blocks; they differ in the shape of those, and in
 //! how a block is gathered.
 
+mod chained;
 mod nibble;
 mod operand;
 mod shortcuts;
+mod staged;
 mod tiling;
 mod window;
 mod worker;
@@ -12,6 +14,7 @@ pub(crate) use window::{Extent, Window, copy, copy_looking_ahead};
 
 use super::cast::Route;
 use super::fused::Schedule;
+use super::policy::Policy;
 use super::simd::LINE;
 use super::{Engine, flat::Pass, memory::address};
 use crate::backend::Job;
@@ -34,6 +37,8 @@ struct Task<'a> {
     /// Too large for the caches.
     is_large: bool,
     in_place: bool,
+    /// An output is an input as it lies, which another output may overwrite. Blocks then go through registers.
+    moves_old_values: bool,
     /// The job only copies its one transposed input, so tiles need not go through the evaluator.
     is_transposition: bool,
     streams: bool,
@@ -70,7 +75,7 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
     };
     // SAFETY: a uniform track's one address is valid.
     let uniform = |input: usize| is_uniform(&plan.tracks[input]).then(|| unsafe { first(input).read(engine.simd) });
-    let schedule = Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform);
+    let schedule = Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform, engine.simd);
     let copy = Route::copy(job.kernel.nodes[0].dtype);
     let route = if schedule.is_identity() { Some((&copy, None)) } else { schedule.as_route() };
     if let Some((route, noise)) = route.filter(|_| is_plain(plan)) {
@@ -82,15 +87,26 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         return Ok(());
     }
 
+    // SAFETY: the caller vouches for the job.
+    if unsafe {
+        chained::try_run(engine, plan, &bases, &schedule) || staged::try_run(engine, job, &bases, &schedule, &uniform)?
+    } {
+        return Ok(());
+    }
+
     let bytes = bytes_moved(plan);
-    let (is_large, in_place) = (engine.streams(bytes), inputs > 0 && bases[0] == bases[inputs]);
+    let (is_large, in_place) = (engine.streams(bytes), job.is_in_place());
     let widest = |tracks: &[Track]| tracks.iter().map(|track| track.bits as usize).max().unwrap_or(0);
-    let block_len = match is_large && !matches!(plan.kind, Loop::Tiled { .. }) {
+    // Starting a chain costs as much as some hundred elements, so its blocks are as long as they can be.
+    let has_chain = schedule.has_chain();
+    let policy =
+        Policy { join_rows_below: engine.policy.join_rows_below * if has_chain { 4 } else { 1 }, ..engine.policy };
+    let block_len = match is_large && !has_chain && !matches!(plan.kind, Loop::Tiled { .. }) {
         true => engine.policy.stream_block_len(widest(plan.inputs()), widest(plan.outputs())),
         false => engine.policy.block_len,
     };
     let is_unpacked_and_apart = inputs == 1 && !in_place && plan.tracks.iter().all(|track| track.bits >= 8);
-    let tiling = Tiling::new(plan, &engine.policy, block_len);
+    let tiling = Tiling::new(plan, &policy, block_len);
     let is_plain_row = |track: &Track| {
         (track.access == Access::Contiguous && track.bits >= 8) || (track.bits != 0 && is_uniform(track))
     };
@@ -107,6 +123,7 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         tiling,
         is_large,
         in_place,
+        moves_old_values: in_place && plan.outputs().len() > 1 && schedule.passes_a_source_on(),
         streams: is_large && !in_place,
     };
     engine.share(task.tiling.len(), bytes, &|tiles| {

@@ -11,12 +11,13 @@ use crate::plan::{Access, Loop, Plan, Track};
 const BLOCKS_PER_TILE: usize = 32;
 
 /// A tile spans three axes. Its columns are the plan's last axis, and its rows the tiled axis if there is one.
+#[derive(Clone)]
 pub(super) struct Tiling {
     /// The plan's other axes, slowest first, with their lengths.
     outer: Dims<(usize, usize)>,
     /// A plan of low rank lacks the first ones.
-    axes: [Option<usize>; 3],
-    lengths: Extent,
+    pub axes: [Option<usize>; 3],
+    pub lengths: Extent,
     counts: Extent,
     /// The order in which the three advance, fastest first.
     order: [usize; 3],
@@ -29,7 +30,7 @@ pub(super) struct Tiling {
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     outer: usize,
-    corner: Extent,
+    pub corner: Extent,
     pub extent: Extent,
 }
 
@@ -73,6 +74,12 @@ impl Tiling {
         let block = if joins_rows { fit(strip, rows, block_len) } else { [1, 1, strip[2].min(block_len)] };
         let counts = [0, 1, 2].map(|axis| lengths[axis].div_ceil(tile[axis]));
         Self { outer, axes, lengths, counts, order, tile, strip, block }
+    }
+
+    /// With tiles of one plane, for a loop that has no use for strips and blocks.
+    pub fn with_tiles(&self, rows: usize, columns: usize) -> Self {
+        let tile = [1, rows, columns];
+        Self { counts: [0, 1, 2].map(|axis| self.lengths[axis].div_ceil(tile[axis])), tile, ..self.clone() }
     }
 
     pub fn len(&self) -> usize {

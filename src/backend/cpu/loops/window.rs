@@ -1,6 +1,7 @@
 //! A box of one operand's elements, and copies between boxes of any strides.
 
 use super::nibble;
+use crate::backend::cpu::memory::Line;
 use crate::backend::cpu::simd::{LINE, Lookahead, Native, Simd, Transposition, with_word};
 use crate::backend::cpu::words::read_word;
 
@@ -102,7 +103,22 @@ impl Window {
         Lookahead::new(self.address(), run_bytes, pitch.wrapping_mul(self.bits as isize) / 8, runs)
     }
 
-    fn transposed(&self) -> Self {
+    /// From a plane whose columns are contiguous to one whose rows are.
+    pub(super) fn transposition(&self, to: Self, rows: usize, columns: usize) -> Transposition {
+        let size = self.size();
+        let [from_pitch, to_pitch] = [self.strides[2], to.strides[1]].map(|stride| stride * size as isize);
+        Transposition {
+            size,
+            from: self.address(),
+            from_pitch,
+            to: to.address(),
+            to_pitch,
+            runs: columns,
+            run_len: rows,
+        }
+    }
+
+    pub(super) fn transposed(&self) -> Self {
         Self { strides: [self.strides[0], self.strides[2], self.strides[1]], ..*self }
     }
 }
@@ -129,7 +145,7 @@ pub(crate) unsafe fn copy_looking_ahead(
 ) {
     if from.is_dense(extent) && to.is_dense(extent) {
         (extent, from.strides[2], to.strides[2]) = ([1, 1, extent.iter().product()], 1, 1);
-    } else if to.strides[2] != 1 && to.strides[1] == 1 && to.bits != 4 {
+    } else if to.strides[2] != 1 && to.strides[1] == 1 {
         (extent, from, to) = ([extent[0], extent[2], extent[1]], from.transposed(), to.transposed());
     }
     let [planes, rows, columns] = extent;
@@ -144,6 +160,14 @@ pub(crate) unsafe fn copy_looking_ahead(
                     unpack_transposed(simd, from, to, rows, columns)
                 }
                 (4, _) => each_row.for_each(|(from, to)| nibble::unpack(simd, from, to, columns)),
+                (_, bits)
+                    if (bits == 4 || streams)
+                        && [from.strides[1], to.strides[2]] == [1; 2]
+                        && from.strides[2] != 1
+                        && rows.min(columns) >= 16 =>
+                {
+                    store_transposed(simd, from, to, [rows, columns], streams)
+                }
                 (_, 4) => each_row.for_each(|(from, to)| nibble::pack(simd, from, to, columns)),
                 _ => with_word!(from.size(), T => Matrix::<T>::new(from, to, rows, columns).copy(simd, streams, ahead)),
             }
@@ -172,6 +196,30 @@ unsafe fn unpack_transposed(simd: Simd, from: Window, to: Window, rows: usize, c
                 );
             }
             copy(simd, runs.transposed(), to.moved(corner), extent, false);
+        }
+    }
+}
+
+/// Transposes a few rows at a time in the cache, so that they can then be packed or streamed.
+#[inline(never)]
+unsafe fn store_transposed(simd: Simd, from: Window, to: Window, [rows, columns]: [usize; 2], streams: bool) {
+    const ROW_BYTES: usize = 4 * LINE;
+    let mut memory = [const { Line::new() }; ROW_BYTES];
+    let [height, width] = [LINE, ROW_BYTES].map(|bytes| bytes / from.size());
+    for (row, column) in
+        (0..rows).step_by(height).flat_map(|row| (0..columns).step_by(width).map(move |column| (row, column)))
+    {
+        let (corner, extent) = ([0, row, column], [1, height.min(rows - row), width.min(columns - column)]);
+        let turned = Window::dense(memory.as_mut_ptr().cast(), from.size(), extent);
+        if to.bits == 4 {
+            // Packing writes through the cache, and has these lines by the time that it needs them.
+            let lines = (0..extent[1]).flat_map(|row| (0..extent[2]).step_by(2 * LINE).map(move |at| [0, row, at]));
+            lines.for_each(|at| simd.prefetch(to.moved(corner).moved(at).address()));
+        }
+        // SAFETY: the part lies within the caller's plane, and fits the memory.
+        unsafe {
+            copy(simd, from.moved(corner), turned, extent, false);
+            copy(simd, turned, to.moved(corner), extent, streams);
         }
     }
 }

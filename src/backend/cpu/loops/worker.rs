@@ -56,9 +56,9 @@ impl<'a> Worker<'a> {
             if task.is_large && task.is_tiled() && index + 1 < tiles.end {
                 let next = tiling.tile(index + 1);
                 for (source, ahead) in self.sources.iter().zip(&mut self.ahead) {
-                    *ahead = tiling.window(&next, source.track, source.base).lookahead(next.extent);
-                    let quarters = 4 - if source.is_staged() { Lookahead::QUARTERS_WHILE_TURNING } else { 0 };
-                    ahead.bits_per_element = source.track.bits as usize * quarters / 4;
+                    let quarters = if source.is_staged() { task.engine.policy.turning_quarters } else { 0 };
+                    let cursor = tiling.window(&next, source.track, source.base).lookahead(next.extent);
+                    *ahead = cursor.paced(source.track.bits as usize, quarters);
                 }
             }
             if let ([source], [output], true) =
@@ -179,7 +179,7 @@ impl<'a> Worker<'a> {
                         len * window.bits as usize / 8,
                     );
                 }
-                let block = window.as_block(extent).unwrap_or_else(|| {
+                let block = window.as_block(extent).filter(|_| !task.moves_old_values).unwrap_or_else(|| {
                     if source.held.replace((window, extent)) != Some((window, extent)) {
                         copy(simd, window, Window::dense(register.as_mut_ptr(), window.size(), extent), extent, false);
                     }

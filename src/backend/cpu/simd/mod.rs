@@ -25,7 +25,7 @@ use arch::Level;
 use core::mem::MaybeUninit;
 #[cfg(feature = "std")]
 pub(crate) use {
-    lookahead::{Lookahead, Rows},
+    lookahead::{Ahead, Lookahead, Rows},
     transpose::Transposition,
 };
 
@@ -113,7 +113,7 @@ impl Simd {
 
     /// Compiles `body` for this instruction set. Taking `out` as a parameter tells the compiler that nothing aliases it.
     #[inline(always)]
-    fn vectorise<T>(self, out: &mut [T], body: impl FnOnce(&mut [T])) {
+    pub fn vectorise<T>(self, out: &mut [T], body: impl FnOnce(&mut [T])) {
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
         // SAFETY: a `Simd` holds only a level that is present.
         unsafe {
@@ -249,6 +249,12 @@ pub(crate) trait Native: Copy {
     /// Also declines a matrix that is too small for its vectors. It advances `ahead` as it goes.
     #[cfg(feature = "std")]
     unsafe fn transpose(self, matrix: &Transposition, ahead: &mut Lookahead) -> bool {
+        false
+    }
+
+    /// [`Self::transpose`] of runs that are in the cache, an odd number of lines apart.
+    #[cfg(feature = "std")]
+    unsafe fn transpose_in_cache(self, matrix: &Transposition) -> bool {
         false
     }
 }

@@ -81,7 +81,7 @@ impl Transposition {
         let (mut cursor, sets) = (*ahead, WIDTH / size_of::<V>());
         for at in starts(self.run_len, WIDTH / SIZE) {
             for run in starts(self.runs, N) {
-                cursor.advance(N * WIDTH / LINE * Lookahead::QUARTERS_WHILE_TURNING / 4);
+                cursor.turn(N * WIDTH);
                 // SAFETY: the squares lie within the matrix.
                 unsafe {
                     let from = self.from.offset(run as isize * self.from_pitch).add(at * SIZE);
@@ -108,6 +108,98 @@ impl Transposition {
         true
     }
 
+    /// Whether it is too large for the first-level cache.
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    pub(super) fn is_large(&self) -> bool {
+        self.runs * self.run_len * self.size >= 64 << 10
+    }
+
+    /// For a large matrix. Its runs may evict one another, so it copies a piece of
+    /// each of a few side by side, and turns those. Returns `false`, having done nothing, if a side is too short.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(always)]
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    pub(super) unsafe fn run_in_pieces(self, ahead: &mut Lookahead, in_cache: impl Fn(&Self)) -> bool {
+        type Pair = [u8; 2 * LINE];
+        const RUNS: usize = 64;
+        /// The runs by which prefetches lead.
+        const LEAD: isize = 8;
+        const PITCH: usize = 5 * LINE;
+        let bytes = self.run_len * self.size;
+        if self.runs < RUNS || bytes < size_of::<Pair>() {
+            return false;
+        }
+        let mut memory = [const { crate::backend::cpu::memory::Line::new() }; RUNS * PITCH / LINE];
+        let (pieces, pairs) = (memory.as_mut_ptr().cast::<u8>(), (bytes / size_of::<Pair>()).min(2));
+        let run_len = pairs * size_of::<Pair>() / self.size;
+        for first in starts(self.runs, RUNS) {
+            for at in starts(self.run_len, run_len) {
+                // SAFETY: the pieces lie within the matrix, and each fits its place in the memory.
+                unsafe {
+                    for run in 0..RUNS {
+                        let from = self.from.offset((first + run) as isize * self.from_pitch).add(at * self.size);
+                        ahead.turn(pairs * size_of::<Pair>());
+                        for pair in 0..pairs {
+                            let from = from.cast::<Pair>().add(pair);
+                            let later = from.cast::<u8>().wrapping_offset(LEAD.wrapping_mul(self.from_pitch));
+                            [0, LINE].into_iter().for_each(|line| fetch(later.wrapping_add(line)));
+                            pieces.add(run * PITCH).cast::<Pair>().add(pair).write(from.read());
+                        }
+                    }
+                    let to = self.to.offset(at as isize * self.to_pitch).add(first * self.size);
+                    in_cache(&Self { from: pieces, from_pitch: PITCH as isize, to, runs: RUNS, run_len, ..self });
+                }
+            }
+        }
+        true
+    }
+
+    /// For a source in the cache whose runs do not evict one another. It crosses lanes as it loads, and so stores whole
+    /// vectors. Returns `false`, having done nothing, if the matrix is too small.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline(always)]
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    pub(super) unsafe fn run_in_cache<V: Lanes>(self) -> bool {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.size {
+                1 => self.in_stacked_squares::<V, 1, 16>(),
+                2 => self.in_stacked_squares::<V, 2, 8>(),
+                4 => self.in_stacked_squares::<V, 4, 4>(),
+                _ => self.in_stacked_squares::<V, 8, 2>(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    unsafe fn in_stacked_squares<V: Lanes, const SIZE: usize, const N: usize>(self) -> bool {
+        if self.runs < N * V::COUNT || self.run_len < N {
+            return false;
+        }
+        for run in starts(self.runs, N * V::COUNT) {
+            for at in starts(self.run_len, N) {
+                // SAFETY: the squares lie within the matrix.
+                unsafe {
+                    let from = self.from.offset(run as isize * self.from_pitch).add(at * SIZE);
+                    let to = self.to.offset(at as isize * self.to_pitch).add(run * SIZE);
+                    let mut squares = [V::load(from, 0); N];
+                    for (index, vector) in squares.iter_mut().enumerate() {
+                        *vector = V::load(from.offset(index as isize * self.from_pitch), N as isize * self.from_pitch);
+                    }
+                    for (index, vector) in riffled::<V, SIZE, N>(squares, N.ilog2()).into_iter().enumerate() {
+                        vector.store(to.offset(index as isize * self.to_pitch), 16);
+                    }
+                }
+            }
+        }
+        true
+    }
+
     /// From adjoining runs of a few channels to planes. Each lane takes two vectors for each channel.
     #[inline(always)]
     unsafe fn split_pixels<V: Lanes, const SIZE: usize, const VECTORS: usize>(self) {
@@ -126,6 +218,15 @@ impl Transposition {
             }
         }
     }
+}
+
+/// Prefetches into the first-level cache.
+#[inline(always)]
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+fn fetch(address: *const u8) {
+    use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: SSE is part of the target, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
 /// Covers `len` in steps. The last overlaps the one before it, so that there is no remainder.

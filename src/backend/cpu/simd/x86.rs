@@ -138,8 +138,24 @@ impl Native for Simd {
             // SAFETY: the caller vouches for the memory.
             unsafe { matrix.run::<__m256i, LINE>(ahead) || matrix.run::<__m128i, 16>(ahead) }
         }
+        #[target_feature(enable = "avx2")]
+        unsafe fn in_pieces(simd: Simd, matrix: &super::Transposition, ahead: &mut super::Lookahead) -> bool {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { matrix.run_in_pieces(ahead, |pieces| assert!(simd.transpose_in_cache(pieces))) }
+        }
         // SAFETY: as above, and the level has the instructions.
-        self.has_avx2() && unsafe { transpose(matrix, ahead) }
+        self.has_avx2() && unsafe { (matrix.is_large() && in_pieces(self, matrix, ahead)) || transpose(matrix, ahead) }
+    }
+
+    #[cfg(feature = "std")]
+    unsafe fn transpose_in_cache(self, matrix: &super::Transposition) -> bool {
+        #[target_feature(enable = "avx2")]
+        unsafe fn transpose(matrix: &super::Transposition) -> bool {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { matrix.run_in_cache::<__m256i>() }
+        }
+        // SAFETY: as above, and the level has the instructions.
+        self.has_avx2() && unsafe { transpose(matrix) }
     }
 }
 

@@ -260,7 +260,7 @@ fn grouped_jobs_equal_the_interpreter() {
 }
 
 /// Compares a kernel on `[rows, len]`. Each input is of elements or rows, by its number of patterns.
-fn check_rows(engines: &[Engine], kernel: &Kernel, inputs: &[Vec<u64>], len: usize, output: Level) {
+pub fn check_rows(engines: &[Engine], kernel: &Kernel, inputs: &[Vec<u64>], len: usize, output: Level) {
     let (rng, shape) = (&mut Rng::with_seed(0), vec![inputs[0].len() / len, len]);
     let domain = Domain { shape, group: Some(Grouping { axes: 1..2, sides: None }), block: None, segment: None };
     let levels =

@@ -136,7 +136,7 @@ fn functions_between_casts_equal_the_interpreter() {
             if to != F32 {
                 kernel.outputs[0] = kernel.push(to, Step::Cast(Conversion::default_for(to)), &[kernel.outputs[0]]);
             }
-            assert!(Schedule::new(&kernel, &[], 0, &|_| None).as_route().is_some());
+            assert!(Schedule::new(&kernel, &[], 0, &|_| None, Simd::PORTABLE).as_route().is_some());
             let len = rng.usize(2..5000 / stride());
             compare(rng, &kernel, &[], &[len]);
         }
@@ -149,7 +149,7 @@ fn a_long_chain_needs_two_registers() {
     for _ in 0..MAX_NODES {
         kernel.outputs[0] = kernel.push(DType::F32, Step::Op(Primitive::Add), &[0, kernel.outputs[0]]);
     }
-    assert_eq!(Schedule::new(&kernel, &[], 0, &|_| None).registers, 2);
+    assert_eq!(Schedule::new(&kernel, &[], 0, &|_| None, Simd::PORTABLE).registers, 2);
 }
 
 #[test]

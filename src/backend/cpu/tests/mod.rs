@@ -1,6 +1,7 @@
 //! Holds every instruction set that this machine has to the scalar definition.
 
 mod casts;
+mod chains;
 mod groups;
 mod jobs;
 mod kernels;
@@ -83,6 +84,21 @@ static MACHINE_ROUNDS_TWICE: LazyLock<bool> = LazyLock::new(|| {
         _ = writeln!(std::io::stderr(), "skipped: i64 values of more than 53 digits, which this machine rounds twice");
     }
     is_wrong
+});
+
+/// valgrind emulates −(a × b) + c as −(a × b − c), which turns `gelu` of +0 into −0.
+static MACHINE_NEGATES_ZERO: LazyLock<bool> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("fma") {
+        let mut zero = 0f32;
+        // SAFETY: the processor has the instruction, which touches only this register.
+        unsafe { std::arch::asm!("vfnmadd213ss {0}, {0}, {0}", inout(xmm_reg) zero, options(nomem, nostack)) };
+        if zero.is_sign_negative() {
+            _ = writeln!(std::io::stderr(), "skipped: the results of gelu, whose zero this machine negates");
+            return true;
+        }
+    }
+    false
 });
 
 /// A stored pattern, which need not be canonical. Those of wide types favour the values where rounding goes wrong.

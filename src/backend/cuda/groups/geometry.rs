@@ -1,7 +1,7 @@
 //! Fits the grouped loop to one job: which form its sizes and alignment allow, and the grid and parameters for that.
 
-use super::forms::{COLUMN_UNROLL, Work};
-use super::variant::{Form, Move, Variant, Walk};
+use super::forms::Work;
+use super::variant::{COLUMN_UNROLL, Form, Move, Variant, Walk};
 use crate::backend::cuda::loops::params::{self, Divisor, Reciprocal};
 use crate::backend::cuda::loops::{Arguments, WARP, element_address};
 use crate::backend::{Job, Memory};
@@ -16,6 +16,8 @@ pub const GROUPED_AXES: usize = params::GROUPED_AXES as usize;
 const FEWEST_ABREAST: usize = 8;
 /// The rows of a unit that only transposes. As bytes, they are a cache line.
 const TRANSPOSED_ROWS: usize = 128;
+/// A warp that takes single elements has room for 256, and would mostly idle on a shorter row than this.
+const SHORTEST_SINGLY: usize = 65;
 /// In `Groups::nibbles`.
 const ATOMICALLY: u32 = 2;
 
@@ -25,15 +27,31 @@ impl Work<'_> {
         [self.plan.shape.len() - 2, self.plan.shape.len() - 1]
     }
 
+    /// Whether a track's address changes along an axis.
+    fn moves(&self, track: usize, axis: usize) -> bool {
+        let by = self.groups.maps[track].indexed.map_or(track, |indexed| indexed.by);
+        (self.plan.tracks[track].strides[axis] | self.plan.tracks[by].strides[axis]) != 0
+    }
+
     /// Whether groups lie side by side in memory, each along a slower axis.
     pub fn lies_across(&self) -> bool {
         let (plan, [rows, columns]) = (self.plan, self.matrix_axes());
-        let moves = |&track: &usize| Reverse(plan.tracks[track].strides.iter().filter(|&&stride| stride != 0).count());
+        let moves = |&track: &usize| Reverse((0..=columns).filter(|&axis| self.moves(track, axis)).count());
         let lead = (0..plan.operands().len()).filter(|&track| self.is_dense(track)).min_by_key(moves);
-        let step = |track: usize, axis: usize| plan.tracks[track].strides[axis].unsigned_abs();
+        let step = |track: usize, axis: usize| match self.groups.maps[track].indexed {
+            Some(indexed) if plan.tracks[indexed.by].strides[axis] != 0 => indexed.stride.unsigned_abs(),
+            _ => plan.tracks[track].strides[axis].unsigned_abs(),
+        };
         self.groups.group.map_or(self.groups.block.is_some(), |[height, _]| height == 1 && self.groups.block.is_none())
             && plan.shape[rows] >= FEWEST_ABREAST
             && lead.is_some_and(|lead| (1..step(lead, columns)).contains(&step(lead, rows)))
+    }
+
+    fn has_input_repeating_down(&self) -> bool {
+        let [rows, columns] = self.matrix_axes();
+        let mut maps = self.groups.maps.iter().enumerate();
+        self.plan.shape[rows] >= TRANSPOSED_ROWS / 2
+            && maps.any(|(track, map)| self.repeats_down(track, [map.blocks[columns], map.blocks[rows]]))
     }
 
     /// See `Backend::segment_len`.
@@ -45,7 +63,7 @@ impl Work<'_> {
             false => {
                 let even_share = (self.plan.len() / (4 * policy.plenty_of_units as usize)).next_power_of_two();
                 (
-                    self.along(true, true)[0],
+                    self.along(true, true, false)[0],
                     even_share.clamp(policy.min_segment as usize, policy.max_segment.max(policy.min_segment) as usize),
                 )
             }
@@ -73,16 +91,20 @@ pub struct Geometry<'a> {
 
 impl<'a> Geometry<'a> {
     /// The fastest form that is correct for the job, unless a group's sum is too long for every form.
-    pub fn new(work: Work<'a>, job: &'a Job<'a>) -> Option<Self> {
+    ///
+    /// A job of a list takes a form that holds groups of any length, so that tensors of all sizes share a launch.
+    pub fn new(work: Work<'a>, job: &'a Job<'a>, is_listed: bool) -> Option<Self> {
         let has_groups = work.groups.group.is_some() || work.groups.block.is_some();
         let (is_tall, is_ordered) = (work.groups.group.is_some_and(|[height, _]| height > 1), work.kernel.is_ordered());
-        let across = |is_aligned| work.across(is_aligned).into_iter().filter(move |_| work.lies_across());
+        let across = work.lies_across().then(|| [work.across_few(), work.across(true), work.across(false)]);
         let transposing = work.across(true).into_iter().filter(|_| !has_groups);
-        let forms = across(true)
-            .chain(across(false))
-            .chain(work.along(true, is_tall))
+        let forms = (across.into_iter().flatten().flatten())
+            .chain(transposing.clone().filter(|_| work.has_input_repeating_down()))
+            .chain(work.along(true, is_tall, work.is_small() && !is_listed))
             .chain(transposing)
-            .chain(work.along(false, is_tall));
+            .chain(work.along_singly(is_tall))
+            .chain(work.along(false, is_tall, false))
+            .filter(|form| form.has_rounds || !is_listed || work.groups.group.is_none());
         forms.map(|form| Self::of_form(work, job, form)).find(|this| {
             let form = this.variant.form;
             this.segment.div_ceil(form.reach()) <= form.max_rounds(is_ordered)
@@ -99,11 +121,12 @@ impl<'a> Geometry<'a> {
         let (first, sides) = match (form.walk, groups.group, groups.block) {
             (Walk::Column, None, None) => ([columns, rows], [strip, TRANSPOSED_ROWS]),
             (Walk::Column, _, block) => ([rows, columns], [strip, block.unwrap_or(width).min(width)]),
+            (Walk::Run, ..) => ([columns, rows], [WARP as usize * form.share(), 1]),
             _ => ([columns, rows], [width, height]),
         };
         let outer = (0..rows).rev().filter(|&axis| plan.shape[axis] > 1);
         let axes: Dims<usize> = first.into_iter().chain(outer).collect();
-        let variant = work.variant(form, |track| groups.maps[track].blocks[axes[0]]);
+        let variant = work.variant(form, |track| first.map(|axis| groups.maps[track].blocks[axis]));
         let mut this = Self { work, job, variant, axes, sides, size: 0, segment: 0 };
         this.size = if form.walk == Walk::Column { sides[1] } else { this.numbered(sides[0]).saturating_mul(sides[1]) };
         this.segment = match groups.group {
@@ -132,7 +155,8 @@ impl<'a> Geometry<'a> {
         let suits = |(k, track): (usize, &super::variant::Track)| match track.how {
             Move::Chunk if walk == Walk::Column && self.is_output(k) => self.is_chunked(k, 0) || self.is_chunked(k, 1),
             Move::Chunk => self.is_chunked(k, 0),
-            Move::ChunkOrOne => self.is_chunked(k, 0) || self.work.plan.tracks[k].strides[self.axes[0]] == 0,
+            Move::ChunkOrOne => self.is_chunked(k, 0) || !self.work.moves(k, self.axes[0]),
+            Move::One if self.work.is_dense(k) => !self.work.moves(k, self.axes[0]),
             Move::One | Move::Each => true,
         };
         (self.len(0) | self.sides[0]).is_multiple_of(elements as usize)
@@ -141,13 +165,21 @@ impl<'a> Geometry<'a> {
 
     fn suits_lean_form(&self) -> bool {
         let (form, Work { kernel, policy, .. }) = (self.variant.form, self.work);
-        // Each reduction costs a thread the same however many chunks it has, so with several it should have more.
-        let reductions = kernel.nodes.iter().filter(|node| matches!(node.step, Step::Reduce(_, Level::Group))).count();
-        let is_thin = form.walk == Walk::WholeRow && form.unroll < 4;
-        let wants_more = is_thin
-            && reductions >= policy.many_reductions as usize
-            && self.len(1) >= 4 * policy.plenty_of_units as usize;
-        self.axes.len() == 2 && !wants_more
+        let suits = match form.walk {
+            Walk::Run => {
+                self.len(1) == 1 || self.len(0).next_multiple_of(self.sides[0]) <= self.len(0) + self.len(0) / 8
+            }
+            Walk::WholeRow if form.elements == 1 => self.len(0) >= SHORTEST_SINGLY,
+            Walk::WholeRow if form.unroll < 4 && !self.work.is_small() => {
+                // Each reduction costs a thread the same however many chunks it has. So it should have more if there are
+                // several, or if it only reads.
+                let reductions = kernel.nodes.iter().filter(|node| matches!(node.step, Step::Reduce(..))).count();
+                reductions + usize::from(!self.work.has_dense_outputs()) < policy.many_reductions as usize
+                    && self.len(0) <= policy.short_row_threads as usize * form.share()
+            }
+            _ => true,
+        };
+        self.axes.len() == 2 && suits
     }
 
     fn has_short_distances(&self) -> bool {
@@ -176,6 +208,7 @@ impl<'a> Geometry<'a> {
         let (track, map, along) = (&self.work.plan.tracks[k], &self.work.groups.maps[k], self.axes[axis]);
         let n = if axis == 0 { self.variant.form.elements } else { COLUMN_UNROLL } as usize;
         let others = self.axes.iter().filter(|&&other| other != along).map(|&other| track.strides[other]);
+        let others = others.chain(map.indexed.map(|indexed| indexed.stride));
         let starts = others.fold(map.segment_stride, |all, stride| all | stride) as usize | self.origin(k) as usize;
         (track.strides[along], map.blocks[along], map.swizzle) == (1, 1, None)
             && (self.len(axis) | self.sides[axis]).is_multiple_of(n)
@@ -199,8 +232,11 @@ impl<'a> Geometry<'a> {
         };
         let has_whole_words = |Memory { place, bytes }: Memory<'_>| (place.address() | bytes).is_multiple_of(4);
         // Atomics are too slow for every element.
-        let is_atomic =
-            |k: usize| self.variant.tracks[k].level != Level::Element && has_whole_words(self.job.memory[k]);
+        // Those of two writers of one row would mix their bits.
+        let is_atomic = |k: usize| {
+            let track = self.variant.tracks[k];
+            track.level != Level::Element && track.by.is_none() && has_whole_words(self.job.memory[k])
+        };
         if (0..self.job.memory.len()).filter(is_lone).all(is_atomic) { &[ATOMICALLY] } else { &[0, 1] }
     }
 
@@ -228,6 +264,7 @@ impl<'a> Geometry<'a> {
         match form.walk {
             Walk::Column => {}
             Walk::WholeRow => threads = threads.max(warp),
+            Walk::Row if form.has_rounds => threads = threads.max(warp),
             _ => threads = threads.max(form.unroll.max(self.variant.block_lanes) as usize),
         }
         (if threads > warp { threads.next_multiple_of(warp) } else { threads.next_power_of_two() }, rounds)
@@ -236,7 +273,8 @@ impl<'a> Geometry<'a> {
     /// Writes the kernel's argument, and gives its blocks and their threads.
     pub fn lay_out(&self, scalars: &[u64], first_index: u64, nibbles: u32, arguments: &mut Arguments) -> [u32; 2] {
         let (Work { plan, groups, policy, .. }, form, (team, rounds)) = (self.work, self.variant.form, self.team());
-        let wanted = if form.walk == Walk::Column || groups.group.is_none() { form.threads } else { policy.team_block };
+        let shares_widely = (form.walk == Walk::Column || groups.group.is_none()) && !self.work.is_small();
+        let wanted = if shares_widely { policy.threads } else { policy.team_block };
         let (teams, segments) = ((wanted.min(form.threads) as usize / team).max(1), self.size.div_ceil(self.segment));
         let units = self.counts().product::<usize>() * segments;
         let divisor = |value: usize| Divisor::new(value.clamp(1, 1 << 31) as u32);
@@ -292,6 +330,9 @@ impl<'a> Geometry<'a> {
             });
         }
         arguments.extend(if scalars.is_empty() { &[0] } else { scalars });
+        for indexed in groups.maps.iter().filter_map(|map| map.indexed) {
+            arguments.extend(&[indexed.limit, indexed.stride as u64]);
+        }
         [units.div_ceil(teams) as u32, (teams * team) as u32]
     }
 }

@@ -1,10 +1,11 @@
 //! A grouped kernel as CUDA source: a functor that drives the loop in `kernels/groups` through its stages.
 
+use super::facts::{Facts, is_of_bf16, is_reciprocal, is_rounded_coarsely, track_of, with_inverses};
 use super::variant::{Move, Variant, Walk};
 use crate::backend::cuda::functor::{Functor, assemble, kernel_files, type_name};
-use crate::dtype::DType;
+use crate::backend::cuda::packed::with_packed_steps;
 use crate::plan::Level;
-use crate::program::{Kernel, Node, NodeId, Primitive, Step};
+use crate::program::{Kernel, Node, NodeId, Primitive, Reducer, Step};
 
 const LOOP: &str =
     kernel_files!("groups/reducers.cuh" "groups/steps.cuh" "groups/team.cuh" "groups/access.cuh" "groups/loop.cuh");
@@ -17,6 +18,7 @@ pub fn kernel_source(kernel: &Kernel, variant: &Variant, packed: u64) -> String 
 
 /// `packed` has a bit for each operand that has two elements to a byte.
 pub fn functor(kernel: &Kernel, variant: &Variant, packed: u64, name: &str) -> String {
+    let kernel = &with_inverses(&with_packed_steps(kernel), variant);
     let mut writer = Writer::new(kernel, variant, packed);
     writer.stages();
     let run = format!(
@@ -27,22 +29,6 @@ pub fn functor(kernel: &Kernel, variant: &Variant, packed: u64, name: &str) -> S
     writer.functor.definition("groups", name, &run)
 }
 
-#[derive(Clone, Copy)]
-struct Facts {
-    level: Level,
-    /// It has a value for each element of a chunk, and not one for them all.
-    is_wide: bool,
-    /// How many reductions over a group lead to it, one after another.
-    stage: usize,
-}
-
-impl Facts {
-    /// It is an array, with an entry for each of a thread's chunks.
-    fn is_per_chunk(self) -> bool {
-        self.level < Level::Group
-    }
-}
-
 struct Writer<'a> {
     kernel: &'a Kernel,
     variant: &'a Variant,
@@ -50,35 +36,18 @@ struct Writer<'a> {
     facts: Vec<Facts>,
     /// The nodes that the text so far has in scope.
     is_known: Vec<bool>,
+    /// Those at `Level::Block` whose values all lanes of each block have.
+    is_shared: Vec<bool>,
+    /// Whether each chunk of an input is read just before its use.
+    reads_late: bool,
     text: String,
 }
 
 impl<'a> Writer<'a> {
     fn new(kernel: &'a Kernel, variant: &'a Variant, packed: u64) -> Self {
-        let (operands, is_column) =
-            (kernel.input_dtypes().count() + kernel.outputs.len(), variant.form.walk == Walk::Column);
-        let mut facts: Vec<Facts> = Vec::with_capacity(kernel.nodes.len());
-        for node in &kernel.nodes {
-            let args = || node.args.iter().map(|&arg| facts[arg as usize]);
-            let stage = args().map(|arg| arg.stage).max().unwrap_or(0);
-            let of_track =
-                |k: usize| Facts { level: variant.tracks[k].level, is_wide: variant.tracks[k].how != Move::One, stage };
-            facts.push(match node.step {
-                Step::Input(k) => of_track(k),
-                Step::Position(index) => of_track(operands + index),
-                Step::Index(_) => Facts { level: Level::Element, is_wide: true, stage },
-                Step::Reduce(_, Level::Uniform) => Facts { level: Level::Uniform, is_wide: false, stage },
-                Step::Reduce(_, Level::Block) if !is_column => Facts { level: Level::Block, is_wide: false, stage },
-                Step::Reduce(..) => Facts { level: Level::Group, is_wide: is_column, stage: stage + 1 },
-                _ => Facts {
-                    level: args().map(|arg| arg.level).min().unwrap_or(Level::Uniform),
-                    is_wide: args().any(|arg| arg.is_wide),
-                    stage,
-                },
-            });
-        }
-        let functor = Functor::new(kernel, true).with_packed(packed);
-        Self { kernel, variant, functor, is_known: vec![false; facts.len()], facts, text: String::new() }
+        let (facts, functor) = (Facts::of_nodes(kernel, variant), Functor::new(kernel, true).with_packed(packed));
+        let (is_known, is_shared) = (vec![false; facts.len()], vec![false; facts.len()]);
+        Self { kernel, variant, functor, facts, is_known, is_shared, reads_late: false, text: String::new() }
     }
 
     fn line(&mut self, line: impl AsRef<str>) {
@@ -91,17 +60,28 @@ impl<'a> Writer<'a> {
         let raised = |id: NodeId| {
             matches!(kernel.node(id).step, Step::Reduce(_, Level::Uniform)).then(|| kernel.node(id).args[0])
         };
-        let (by_chunk, coarse): (Vec<_>, Vec<_>) = (inputs..)
+        let (by_chunk, mut coarse): (Vec<_>, Vec<_>) = (inputs..)
             .zip(kernel.outputs.iter().copied())
             .partition(|&(k, id)| self.variant.tracks[k].level < Level::Group || raised(id).is_some());
         for &(k, _) in by_chunk.iter().filter(|&&(_, id)| raised(id).is_some()) {
             self.line(format!("f32 amax{k} = 0;"));
         }
         let last = self.facts.iter().map(|facts| facts.stage).max().unwrap_or(0);
+        // A thread that has one chunk mostly waits, and should do so once.
+        if self.variant.form.unroll == 1 && !has_rounds {
+            let is_used = |id: &NodeId| kernel.nodes.iter().any(|node| node.args.contains(id));
+            self.compute(&Vec::from_iter((0..inputs as NodeId).filter(is_used)), true);
+        }
+        // A reduction that no element needs can wait for the last ones, and share what they compute.
+        let arguments =
+            kernel.nodes.iter().filter(|node| matches!(node.step, Step::Reduce(..))).map(|node| node.args[0]);
+        let awaited = self.needed(&Vec::from_iter(arguments.chain(by_chunk.iter().map(|&(_, id)| id))), |_| true);
+        let mut is_backward = false;
         for stage in 0..=last {
             let is_next = |&id: &NodeId| {
                 let Facts { level, stage: own, .. } = self.facts[id as usize];
-                matches!(kernel.node(id).step, Step::Reduce(..)) && level == Level::Group && own == stage + 1
+                let due = if awaited.contains(&id) { own } else { last };
+                matches!(kernel.node(id).step, Step::Reduce(..)) && level == Level::Group && due == stage + 1
             };
             let reductions: Vec<NodeId> = (0..kernel.nodes.len() as NodeId).filter(is_next).collect();
             // With rounds, an output that overwrote its input early would be read again.
@@ -114,154 +94,239 @@ impl<'a> Writer<'a> {
                 continue;
             }
 
+            // A column has a value for each element of a chunk, and no registers to keep those for the end.
+            if stage == last && stage > 0 && self.variant.form.walk == Walk::Column && !has_rounds {
+                self.compute(&wanted, false);
+                self.write_all(&std::mem::take(&mut coarse));
+            }
             for &id in &reductions {
                 self.line(format!("typename Loop::template Partial<{}> partial{id};", reducer(kernel.node(id))));
             }
             if has_rounds {
                 self.compute(&wanted, false);
+                // Turning round begins with what the cache still has. Only a sum must go forward.
+                let is_sum = |&id: &NodeId| matches!(kernel.node(id).step, Step::Reduce(Reducer::Sum, _));
+                is_backward = !is_backward && !reductions.iter().any(is_sum);
                 self.text += "#pragma unroll 1\n";
-                // To nvcc, `round <` would begin a template's arguments.
-                self.line("for (loop.round = 0; loop.rounds() > loop.round; ++loop.round) {");
+                self.line(match is_backward {
+                    true => "for (loop.round = loop.rounds() - 1; loop.round != ~0u; --loop.round) {",
+                    false => "for (loop.round = 0; loop.round != loop.rounds(); ++loop.round) {",
+                });
             }
             self.compute(&wanted, true);
             for (k, id) in outputs {
                 match raised(id) {
-                    Some(x) => self.line(format!("amax{k} = loop.raised(amax{k}, {});", self.by_chunk(x, true))),
+                    Some(x) => {
+                        let value = self.by_chunk(x, true);
+                        self.line(format!("amax{k} = loop.raised(amax{k}, {value});"));
+                    }
                     None => self.write(k, id),
                 }
             }
             for &id in &reductions {
-                self.line(format!("loop.add(partial{id}, {});", self.by_chunk(kernel.node(id).args[0], true)));
+                let value = self.by_chunk(kernel.node(id).args[0], true);
+                self.line(format!("loop.add(partial{id}, {value});"));
             }
             if has_rounds {
                 self.line("}");
-                self.is_known
-                    .iter_mut()
-                    .zip(&self.facts)
-                    .for_each(|(is_known, facts)| *is_known &= !facts.is_per_chunk());
+                self.is_known.iter_mut().zip(&self.facts).for_each(|(is_known, facts)| *is_known &= !facts.is_array());
+                self.is_shared.fill(false);
             }
             for id in reductions {
                 self.line(format!("const auto v{id} = loop.finish(partial{id});"));
                 self.is_known[id as usize] = true;
             }
         }
-        self.compute(&coarse.iter().map(|&(_, id)| id).collect::<Vec<_>>(), true);
-        coarse.into_iter().for_each(|(k, id)| self.write(k, id));
+        self.write_all(&coarse);
         for (k, _) in by_chunk.into_iter().filter(|&(_, id)| raised(id).is_some()) {
             self.line(format!("loop.template raise<{k}>(amax{k});"));
         }
     }
 
+    fn write_all(&mut self, outputs: &[(usize, NodeId)]) {
+        self.compute(&Vec::from_iter(outputs.iter().map(|&(_, id)| id)), true);
+        outputs.iter().for_each(|&(k, id)| self.write(k, id));
+    }
+
     fn write(&mut self, k: usize, id: NodeId) {
-        let value = self.by_chunk(id, self.variant.tracks[k].how != Move::One);
+        let value = match self.variant.tracks[k] {
+            track if track.level == Level::Element => self.by_chunk(id, track.how != Move::One),
+            track => format!("[&](int u) {{ return {}; }}", self.name(id, track.level, track.how != Move::One)),
+        };
         self.line(format!("loop.template write<{k}>({value});"));
     }
 
     /// A function from a chunk's number to the node's values.
-    fn by_chunk(&self, id: NodeId, is_wide: bool) -> String {
-        format!("[&](int u) {{ return {}; }}", self.name(id, is_wide))
+    fn by_chunk(&mut self, id: NodeId, is_wide: bool) -> String {
+        self.share(id);
+        format!("[&](int u) {{ return {}; }}", self.name(id, Level::Element, is_wide))
     }
 
-    fn name(&self, id: NodeId, is_wide: bool) -> String {
+    /// If the node is at `Level::Block`, gives each chunk its block's value.
+    fn share(&mut self, id: NodeId) {
+        if self.facts[id as usize].level == Level::Block && !std::mem::replace(&mut self.is_shared[id as usize], true) {
+            self.line(format!("{} shared{id}[U];", self.vec_type(id)));
+            self.line(format!("loop.share(v{id}, shared{id});"));
+        }
+    }
+
+    /// As a step at this level sees it.
+    fn name(&self, id: NodeId, level: Level, is_wide: bool) -> String {
         let facts = self.facts[id as usize];
-        let name = format!("v{id}{}", if facts.is_per_chunk() { "[u]" } else { "" });
+        let name = match facts.level {
+            Level::Block if level == Level::Element => format!("shared{id}[u]"),
+            Level::Element | Level::Block => format!("v{id}[u]"),
+            Level::Group | Level::Uniform => format!("v{id}"),
+        };
         if is_wide && !facts.is_wide { format!("spread<N>({name})") } else { name }
     }
 
-    fn vec_type(&self, id: usize) -> String {
-        format!("Vec<{}, {}>", type_name(self.kernel.nodes[id].dtype), if self.facts[id].is_wide { "N" } else { "1" })
+    fn vec_type(&self, id: NodeId) -> String {
+        let width = if self.facts[id as usize].is_wide { "N" } else { "1" };
+        format!("Vec<{}, {width}>", type_name(self.kernel.node(id).dtype))
+    }
+
+    /// The unknown nodes that these need, themselves included. It looks no further than a node that `is_inner` refuses.
+    fn needed(&self, wanted: &[NodeId], is_inner: impl Fn(NodeId) -> bool) -> Vec<NodeId> {
+        let mut is_needed = vec![false; self.facts.len()];
+        wanted.iter().for_each(|&id| is_needed[id as usize] = true);
+        for (id, node) in self.kernel.nodes.iter().enumerate().rev() {
+            is_needed[id] &= !self.is_known[id];
+            if is_needed[id] && is_inner(id as NodeId) {
+                node.args.iter().for_each(|&arg| is_needed[arg as usize] = true);
+            }
+        }
+        (0..is_needed.len() as NodeId).filter(|&id| is_needed[id as usize]).collect()
     }
 
     /// Brings these nodes into scope, or only what they need that is the same for all chunks. The loads come first.
     fn compute(&mut self, wanted: &[NodeId], with_chunks: bool) {
-        let nodes = &self.kernel.nodes;
-        let mut is_needed = vec![false; nodes.len()];
-        wanted.iter().for_each(|&id| is_needed[id as usize] = true);
-        for id in (0..nodes.len()).rev() {
-            is_needed[id] &= !self.is_known[id];
-            if is_needed[id] {
-                nodes[id].args.iter().for_each(|&arg| is_needed[arg as usize] = true);
-            }
-        }
-        let needed = (0..nodes.len()).filter(|&id| is_needed[id]);
-        let (mut per_chunk, shared): (Vec<_>, Vec<_>) = needed.partition(|&id| self.facts[id].is_per_chunk());
-        per_chunk.retain(|_| with_chunks);
+        let (mut arrays, singles): (Vec<_>, Vec<_>) =
+            self.needed(wanted, |_| true).into_iter().partition(|&id| self.facts[id as usize].is_array());
+        arrays.retain(|_| with_chunks);
 
-        let operands = self.kernel.input_dtypes().count() + self.kernel.outputs.len();
         // While a large team holds its values, it has no registers for another input's chunks all at once.
-        let is_short_of_registers = self.variant.form.threads > 512
-            && self.facts.iter().zip(&self.is_known).any(|(facts, &is_known)| is_known && facts.is_per_chunk());
-        let mut late_reads = Vec::new();
-        for &id in per_chunk.iter().chain(&shared) {
-            self.is_known[id] = true;
-            let track = match nodes[id].step {
-                Step::Input(k) => k,
-                Step::Position(index) => operands + index,
-                _ => continue,
-            };
-            let count = if self.facts[id].is_per_chunk() { "U" } else { "1" };
-            self.line(format!("{} read{id}[{count}];", self.vec_type(id)));
-            match is_short_of_registers && self.facts[id].is_per_chunk() {
-                true => late_reads.push(format!("    loop.template read<{track}>(read{id}, u, u + 1);")),
-                false => self.line(format!("loop.template read<{track}>(read{id});")),
+        let form = self.variant.form;
+        self.reads_late = form.threads > 512
+            && form.unroll > 2
+            && self.facts.iter().zip(&self.is_known).any(|(facts, &is_known)| is_known && facts.is_array());
+        for &id in arrays.iter().chain(&singles) {
+            let Some(track) = track_of(self.kernel, self.kernel.node(id)) else { continue };
+            let level = self.facts[id as usize].level;
+            self.line(format!("{} read{id}[{}];", self.vec_type(id), entries(level)));
+            if !self.reads_late || level != Level::Element {
+                self.line(format!("loop.template read<{track}>(read{id});"));
             }
         }
-        for id in shared {
+        for id in singles {
             let value = self.value(id);
             self.line(format!("const {} v{id} = {value};", self.vec_type(id)));
+            self.is_known[id as usize] = true;
         }
-        if per_chunk.is_empty() {
+        if with_chunks {
+            self.compute_arrays(wanted, Level::Element);
+        }
+    }
+
+    /// One loop for what these nodes need at this level, after all that it depends on. So each comes as late as it can.
+    fn compute_arrays(&mut self, wanted: &[NodeId], level: Level) {
+        let kernel = self.kernel;
+        let reduces = |id: NodeId| matches!(kernel.node(id).step, Step::Reduce(..));
+        let sorted = |this: &Self| -> (Vec<_>, Vec<_>) {
+            let is_own = |id: NodeId| this.facts[id as usize].level == level && !reduces(id);
+            this.needed(wanted, is_own).into_iter().partition(|&id| is_own(id))
+        };
+        let (reductions, others): (Vec<_>, Vec<_>) = sorted(self).1.into_iter().partition(|&id| reduces(id));
+        reductions.into_iter().for_each(|id| self.reduce_blocks(id));
+        if !others.is_empty() {
+            self.compute_arrays(&others, if level == Level::Element { Level::Block } else { Level::Element });
+        }
+
+        let (own, count) = (sorted(self).0, entries(level));
+        if own.is_empty() {
             return;
         }
-        per_chunk.iter().for_each(|&id| self.line(format!("{} v{id}[U];", self.vec_type(id))));
+        if level == Level::Element {
+            own.iter().flat_map(|&id| &kernel.node(id).args).for_each(|&arg| self.share(arg));
+        }
+        own.iter().for_each(|&id| self.line(format!("{} v{id}[{count}];", self.vec_type(id))));
         self.line("CASTIRON_UNROLL");
-        self.line("for (int u = 0; u < U; ++u) {");
-        late_reads.into_iter().for_each(|line| self.line(line));
-        for id in per_chunk {
+        self.line(format!("for (int u = 0; u < {count}; ++u) {{"));
+        for &id in &own {
+            if let Some(track) =
+                track_of(kernel, kernel.node(id)).filter(|_| self.reads_late && level == Level::Element)
+            {
+                self.line(format!("    loop.template read<{track}>(read{id}, u, u + 1);"));
+            }
+        }
+        for id in own {
             let value = self.value(id);
             self.line(format!("    v{id}[u] = {value};"));
+            self.is_known[id as usize] = true;
         }
         self.line("}");
     }
 
-    fn value(&mut self, id: usize) -> String {
-        let (node, facts) = (&self.kernel.nodes[id], self.facts[id]);
+    fn reduce_blocks(&mut self, id: NodeId) {
+        let node = self.kernel.node(id);
+        if !self.is_known[id as usize] {
+            self.compute_arrays(&node.args, Level::Element);
+            let value = self.by_chunk(node.args[0], true);
+            self.line(format!("{} v{id}[{}];", self.vec_type(id), entries(Level::Block)));
+            self.line(format!("loop.template reduce_blocks<{}>(v{id}, {value});", reducer(node)));
+            self.is_known[id as usize] = true;
+        }
+    }
+
+    /// Whether a node holds positions that count up through each chunk.
+    fn are_consecutive(&self, id: NodeId) -> bool {
+        let node = self.kernel.node(id);
+        match node.step {
+            Step::Reinterpret => node.dtype.is_integer() && self.are_consecutive(node.args[0]),
+            Step::Position(_) => track_of(self.kernel, node).is_some_and(|k| self.variant.tracks[k].how == Move::Chunk),
+            _ => false,
+        }
+    }
+
+    fn value(&mut self, id: NodeId) -> String {
+        let (kernel, node, facts) = (self.kernel, self.kernel.node(id), self.facts[id as usize]);
         let (dtype, width) = (type_name(node.dtype), if facts.is_wide { "N" } else { "1" });
-        let read = format!("read{id}[{}]", if facts.is_per_chunk() { "u" } else { "0" });
-        let is_shared = |arg: usize| facts.is_wide && !self.facts[node.args[arg] as usize].is_wide;
-        let args: Vec<_> = node.args.iter().map(|&arg| self.name(arg, facts.is_wide)).collect();
+        let read = format!("read{id}[{}]", if facts.is_array() { "u" } else { "0" });
+        let of_arg = |arg: usize| self.facts[node.args[arg] as usize];
+        let args: Vec<_> = node.args.iter().map(|&arg| self.name(arg, facts.level, facts.is_wide)).collect();
         match node.step {
             Step::Input(_) => format!("input<{dtype}, {width}>({read}.words)"),
             Step::Position(_) => read,
-            Step::Index(level) => {
-                format!(
-                    "loop.template index<Level::{:?}>(u)",
-                    if self.variant.form.walk == Walk::Column { Level::Group } else { level }
-                )
+            Step::Index(_) if self.variant.form.walk == Walk::Column => "loop.template index<Level::Group>(u)".into(),
+            Step::Index(level) => format!("loop.template index<Level::{level:?}>(u)"),
+            Step::Noise => format!("draw<{}>({})", self.are_consecutive(node.args[2]), args.join(", ")),
+            Step::Op(Primitive::Eq) if self.are_consecutive(node.args[0]) && !of_arg(1).is_wide => {
+                format!("find_among({}, {})", args[0], self.name(node.args[1], facts.level, false))
             }
-            Step::Reduce(..) => {
-                format!("loop.template reduce_block<{}>({}, u)", reducer(node), self.name(node.args[0], true))
+            Step::Op(Primitive::Select) if facts.is_wide && !of_arg(0).is_wide => {
+                format!("pick({}.get(0).bits, {}, {})", self.name(node.args[0], facts.level, false), args[1], args[2])
             }
-            Step::Noise => {
-                let first_position = self.kernel.input_dtypes().count() + self.kernel.outputs.len();
-                let are_consecutive = matches!(self.kernel.node(node.args[2]).step, Step::Position(index)
-                    if self.variant.tracks[first_position + index].how == Move::Chunk);
-                format!("draw<{are_consecutive}>({})", args.join(", "))
+            Step::Op(Primitive::Select) if of_arg(0).level > facts.level && facts.is_wide => {
+                format!("pick_each({})", args.join(", "))
             }
-            Step::Op(Primitive::Select) if is_shared(0) => {
-                format!("pick({}.get(0).bits, {}, {})", self.name(node.args[0], false), args[1], args[2])
+            Step::Op(Primitive::Div) if is_reciprocal(kernel, node) => format!("reciprocal({})", args[1]),
+            Step::Op(Primitive::Div) if args.len() == 1 => format!("inverse({})", args[0]),
+            Step::Op(Primitive::Div) if args.len() == 3 => {
+                let divisors = self.name(node.args[1], facts.level, false);
+                let (is_coarse, is_of_bf16) = (is_rounded_coarsely(kernel, id), is_of_bf16(kernel, id));
+                format!("divide<{is_coarse}, {is_of_bf16}>({}, {divisors}, {})", args[0], args[2])
             }
-            Step::Op(Primitive::Div)
-                if node.dtype == DType::F32
-                    && self.kernel.node(node.args[0]).step == Step::Constant(1f32.to_bits().into()) =>
-            {
-                format!("reciprocal({})", args[1])
-            }
-            Step::Op(Primitive::Div) if node.dtype == DType::F32 && is_shared(1) => {
-                format!("divide({}, {})", args[0], self.name(node.args[1], false))
-            }
-            _ => self.functor.computed(id, width, &args),
+            _ => self.functor.computed(id as usize, width, &args),
         }
+    }
+}
+
+/// How many values a thread has at this level.
+fn entries(level: Level) -> &'static str {
+    match level {
+        Level::Element => "U",
+        Level::Block => "Loop::blocks",
+        Level::Group | Level::Uniform => "1",
     }
 }
 

@@ -4,6 +4,9 @@ use crate::plan::Level;
 use smallvec::SmallVec;
 use std::fmt;
 
+/// A thread's rows in a column. As bytes, they are the shortest store of a transposed output.
+pub const COLUMN_UNROLL: u32 = 8;
+
 /// How a team's threads cover a unit. A chunk always runs along axis 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Walk {
@@ -13,6 +16,8 @@ pub enum Walk {
     WholeRow,
     /// A group is part of one row, along which lanes take neighbouring chunks.
     Row,
+    /// As `Matrix`, where each warp's chunks lie in one row.
+    Run,
     /// As `Box`, where there is one matrix and no group.
     Matrix,
     /// As `Row` over several rows, each of which starts a new chunk.
@@ -26,7 +31,7 @@ pub enum Walk {
 impl Walk {
     /// Whether it is for the commonest work, and leaves out what that does not need. All dense inputs are then chunks.
     pub fn is_lean(self) -> bool {
-        matches!(self, Self::ShortRow | Self::WholeRow | Self::Matrix)
+        matches!(self, Self::ShortRow | Self::WholeRow | Self::Run | Self::Matrix)
     }
 }
 
@@ -50,6 +55,8 @@ pub struct Track {
     pub how: Move,
     pub is_blocked: bool,
     pub is_swizzled: bool,
+    /// `Indexed::by`.
+    pub by: Option<u8>,
 }
 
 /// What a job's sizes and alignment choose.
@@ -63,11 +70,18 @@ pub struct Form {
     /// Whether every chunk is whole, those of `Move::Chunk` are aligned, and distances in a matrix fit 32 bits.
     pub is_aligned: bool,
     pub has_rounds: bool,
+    /// Whether each input without indices has one value for a whole chunk, as the weights of indexed rows do.
+    pub has_weights: bool,
     /// The most in a block, which limits each one's registers.
     pub threads: u32,
 }
 
 impl Form {
+    /// Aligned, and without rounds or weights.
+    pub fn new(walk: Walk, elements: u32, unroll: u32, threads: u32) -> Self {
+        Self { walk, elements, unroll, is_aligned: true, has_rounds: false, has_weights: false, threads }
+    }
+
     /// `Variant::abreast` in `team.cuh`.
     pub fn abreast(self) -> u32 {
         match self.walk {
@@ -94,7 +108,13 @@ impl Form {
 
     /// The elements of one group that the largest team has at a time.
     pub fn reach(self) -> usize {
-        (if self.walk == Walk::ShortRow { 32 } else { self.threads / self.abreast() }) as usize * self.share()
+        let threads = match self.walk {
+            Walk::ShortRow => 32,
+            // `Variant::is_short_column` in `team.cuh`.
+            Walk::Column if self.unroll < COLUMN_UNROLL => 1,
+            _ => self.threads / self.abreast(),
+        };
+        threads as usize * self.share()
     }
 }
 
@@ -111,8 +131,9 @@ impl Variant {
     /// `Variant` in `team.cuh`.
     pub fn device_type(&self, functor: &str) -> String {
         let (Form { walk, elements, unroll, is_aligned, has_rounds, .. }, lanes) = (self.form, self.block_lanes);
-        let track = |Track { level, how, is_blocked, is_swizzled }: &Track| {
-            format!(",\n    Track<Level::{level:?}, Move::{how:?}, {is_blocked}, {is_swizzled}>")
+        let track = |Track { level, how, is_blocked, is_swizzled, by }: &Track| {
+            let by = by.map_or(String::new(), |by| format!(", {by}"));
+            format!(",\n    Track<Level::{level:?}, Move::{how:?}, {is_blocked}, {is_swizzled}{by}>")
         };
         let tracks: String = self.tracks.iter().map(track).collect();
         format!("Variant<{functor}, Walk::{walk:?}, {elements}, {unroll}, {is_aligned}, {has_rounds}, {lanes}{tracks}>")

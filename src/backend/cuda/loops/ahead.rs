@@ -33,7 +33,7 @@ enum Work {
 
 struct Built {
     work: Work,
-    /// With an underscore and the form, this names an entry point.
+    /// With a variant's form and index, this names an entry point.
     name: &'static str,
     image: fn() -> &'static [u8],
     variants: &'static [Variant],
@@ -65,7 +65,8 @@ fn find(context: &Context, kernel: &Kernel, variant: &Variant) -> Option<&'stati
 /// This very variant, if it was built.
 pub(super) fn code(context: &Context, kernel: &Kernel, variant: &Variant) -> Option<Code> {
     let built = find(context, kernel, variant)?;
-    Some(Code::FatBinary { image: (built.image)(), entry: format!("{}_{:?}", built.name, variant.form) })
+    let index = built.variants.iter().position(|built| built == variant)?;
+    Some(Code::FatBinary { image: (built.image)(), entry: format!("{}_{:?}_{index}", built.name, variant.form) })
 }
 
 /// Whether the general kernel can do this work, and nothing faster can be had.

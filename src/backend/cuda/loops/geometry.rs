@@ -1,129 +1,108 @@
 //! Fits a loop to one job: which form its sizes and alignment allow, and the grid and parameters for that form.
 
 use super::arguments::Arguments;
+use super::box_tile::BoxTile;
 use super::params::{self, Divisor};
-use super::policy::{self, LONGEST_RUN, Operand, Policy, TileShape, WARP};
+use super::policy::{self, CACHE_LINE_BITS, LONGEST_RUN, TileShape, WARP};
 use super::variant::{Access, Form, Variant};
-use crate::backend::cuda::functor::position_count;
+use super::variants::Variants;
 use crate::backend::{Job, Memory, Place};
-use crate::plan::{self, Loop, Plan};
-use crate::program::Kernel;
+use crate::plan::{self, Loop};
 
 /// Leaves room for the functor's tables within the 48 KiB that a block gets without asking.
-const MAX_SHARED_BYTES: u32 = 44 << 10;
-const LINE_BITS: u32 = 128 * 8;
-
-/// The forms that [`Geometry::choose`] can give for this plan, over all lengths, strides and addresses.
-pub fn possible_forms(plan: &Plan) -> &'static [Form] {
-    match plan.kind {
-        Loop::Flat if plan.outputs().len() == 1 => &[Form::Flat, Form::Shifted],
-        Loop::Flat => &[Form::Flat, Form::Shifted, Form::Gather],
-        Loop::Rows => &[Form::Rows, Form::Ragged, Form::Gather],
-        Loop::Tiled { .. } => match (has_strided_output(plan), has_nibble_output(plan)) {
-            (false, false) => &[Form::WideTile, Form::TurnedTile, Form::SquareTile, Form::ThinTile, Form::Gather],
-            (false, true) => &[Form::WideTile, Form::TurnedTile, Form::Gather],
-            (true, false) => &[Form::SquareTile, Form::ThinTile, Form::Gather],
-            (true, true) => &[Form::Gather],
-        },
-        Loop::Gather => &[Form::Gather],
-    }
-}
-
-fn has_strided_output(plan: &Plan) -> bool {
-    plan.outputs().iter().any(|track| track.access == plan::Access::Strided)
-}
-
-fn has_nibble_output(plan: &Plan) -> bool {
-    plan.outputs().iter().any(|track| track.bits == 4)
-}
-
-#[inline]
-pub fn variant_for(policy: &Policy, form: Form, kernel: &Kernel, plan: &Plan) -> Variant {
-    // A plan may have position tracks after the last that the kernel uses.
-    let positions = if plan.positions().is_empty() { 0 } else { position_count(kernel) };
-    let operands = plan.tracks[..plan.operands().len() + positions].iter().enumerate().map(|(index, track)| Operand {
-        bits: track.bits,
-        is_input: index < plan.inputs().len(),
-        access: match track.access {
-            plan::Access::Contiguous => Access::Contiguous,
-            plan::Access::Broadcast => Access::Broadcast,
-            plan::Access::Strided => Access::Strided,
-            plan::Access::Transposed => Access::Staged,
-        },
-    });
-    policy.variant(form, plan.shape.len(), kernel.nodes.len(), operands)
-}
+pub const MAX_SHARED_BYTES: u32 = 44 << 10;
 
 pub struct Grid {
     pub blocks: u32,
     pub shared_bytes: u32,
 }
 
+/// A variant that is correct for a job.
+pub struct Fit<'a> {
+    pub variant: Variant,
+    tile: Option<BoxTile<'a>>,
+}
+
+impl From<Variant> for Fit<'_> {
+    /// Of any form but the box tile.
+    #[inline]
+    fn from(variant: Variant) -> Self {
+        Self { variant, tile: None }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Geometry<'a> {
-    pub policy: &'a Policy,
+    pub variants: Variants<'a>,
     pub job: &'a Job<'a>,
 }
 
-impl Geometry<'_> {
-    /// The fastest form that is correct for the job.
+impl<'a> Geometry<'a> {
+    /// The fastest of [`Variants::all`] that is correct for the job.
     #[inline]
-    pub fn choose(&self) -> Variant {
+    pub fn choose(&self) -> Fit<'a> {
         let fitting = match self.job.plan.kind {
-            Loop::Flat => self.choose_flat(),
+            Loop::Flat => self.choose_flat().map(Fit::from),
             Loop::Rows => self.choose_rows(),
-            Loop::Tiled { .. } => self.choose_tile(),
-            Loop::Gather => None,
+            Loop::Tiled { .. } => self.choose_wide_tile().map(Fit::from).or_else(|| self.choose_box()),
+            Loop::Gather => self.choose_box(),
         };
-        fitting.unwrap_or_else(|| self.variant(Form::Gather))
+        fitting.unwrap_or_else(|| self.variants.of(Form::Gather).into())
     }
 
     #[inline]
     fn choose_flat(&self) -> Option<Variant> {
-        let variant = self.variant(Form::Flat);
-        let (n, lead) = (variant.elements, self.origin(self.first_output()));
-        match self
-            .tracks(&variant, Access::Contiguous)
-            .filter(|&k| !divides(n, self.origin(k).wrapping_sub(lead)))
-            .last()
-        {
-            None => Some(variant),
-            Some(k) if k < self.first_output() => Some(self.variant(Form::Shifted)),
-            Some(_) => None,
-        }
-    }
-
-    fn choose_rows(&self) -> Option<Variant> {
-        let variant = self.variant(Form::Rows);
-        let (plan, n, last) = (self.job.plan, variant.elements, self.job.plan.shape.len() - 1);
-        let len = plan.shape[last] as u64;
-        if divides(n, len) && self.tracks(&variant, Access::Contiguous).all(|k| self.is_aligned(k, n, &[last])) {
+        let variant = self.variants.for_its_size(Form::Flat);
+        let lead = self.first_output();
+        let is_alike = |k: usize, n: u32| divides(n, self.origin(k).wrapping_sub(self.origin(lead)));
+        if self.tracks(&variant, Access::Contiguous).all(|k| is_alike(k, variant.elements)) {
             return Some(variant);
         }
-        // The outputs must be cut into chunks at the same columns, and no two rows may share a byte.
-        let lead = self.first_output();
-        let suits = |k: usize| {
-            let mut strides = plan.tracks[k].strides.iter().zip(&plan.tracks[lead].strides);
-            divides(n, self.origin(k).wrapping_sub(self.origin(lead)))
-                && strides.all(|(own, leads)| divides(n, own.wrapping_sub(*leads) as u64))
-                && (plan.tracks[k].bits != 4 || self.is_aligned(k, 2, &[last]))
-        };
-        let is_long = len >= u64::from(n * self.policy.min_ragged_chunks);
-        (is_long && (lead..plan.operands().len()).all(suits)).then(|| self.variant(Form::Ragged))
+        let shifted = self.variants.of(Form::Shifted);
+        (lead..self.job.memory.len()).all(|k| is_alike(k, shifted.elements)).then_some(shifted)
     }
 
-    fn choose_tile(&self) -> Option<Variant> {
-        let plan = self.job.plan;
-        let wide = self.variant(Form::WideTile);
-        let [columns, lines] = self.tile_axes(Form::WideTile).map(|axis| plan.shape[axis]);
-        if columns * lines < self.policy.min_tiled_plane as usize {
-            return None;
+    fn choose_rows(&self) -> Option<Fit<'a>> {
+        let (plan, policy, last) = (self.job.plan, self.variants.policy, self.job.plan.shape.len() - 1);
+        let (variant, len, lead) = (self.variants.for_its_size(Form::Rows), plan.shape[last], self.first_output());
+        let n = variant.elements;
+        if divides(n, len as u64) && self.tracks(&variant, Access::Contiguous).all(|k| self.is_aligned(k, n, &[last])) {
+            let is_scattered = |track: &plan::Track| {
+                let sizes = track.strides.iter().map(|stride| stride.unsigned_abs());
+                len * (track.bits as usize) < 8 * policy.min_row_bytes as usize
+                    && sizes.clone().all(|size| size != 0)
+                    && !sizes.rev().is_sorted()
+            };
+            let in_boxes = plan.inputs().iter().any(is_scattered).then(|| self.choose_box());
+            return in_boxes.flatten().or(Some(variant.into()));
         }
+        // The outputs must be cut into chunks at the same columns, and no two rows may share a byte.
+        let ragged = self.variants.of(Form::Ragged);
+        let suits = |k: usize| {
+            self.is_aligned_like(k, lead, ragged.elements)
+                && (plan.tracks[k].bits != 4 || self.is_aligned(k, 2, &[last]))
+        };
+        let is_long = len >= (ragged.elements * policy.min_ragged_chunks) as usize;
+        if is_long && (lead..plan.operands().len()).all(suits) { Some(ragged.into()) } else { self.choose_box() }
+    }
+
+    fn choose_wide_tile(&self) -> Option<Variant> {
+        let (plan, wide) = (self.job.plan, self.variants.of(Form::WideTile));
+        let [columns, lines] = self.tile_axes(Form::WideTile).map(|axis| plan.shape[axis]);
         let turns = columns < lines.min(policy::narrowest_tile(&wide) as usize);
-        let wide = (!has_strided_output(plan)).then(|| if turns { self.variant(Form::TurnedTile) } else { wide });
-        let narrow = if columns.min(lines) < WARP as usize { Form::ThinTile } else { Form::SquareTile };
-        let narrow = || (!has_nibble_output(plan)).then(|| self.variant(narrow));
-        wide.filter(|wide| self.suits_wide_tile(wide) && self.fits(wide))
-            .or_else(|| narrow().filter(|tile| self.fits(tile)))
+        let wide = if turns { self.variants.of(Form::TurnedTile) } else { wide };
+        let is_filled = || {
+            let (TileShape { width, height, .. }, axes) = (self.tile_shape(&wide), self.tile_axes(wide.form));
+            let tiles = plan.shape[axes[0]].div_ceil(width as usize) * plan.shape[axes[1]].div_ceil(height as usize);
+            let room = tiles * (wide.tile() * wide.elements) as usize;
+            100 * columns * lines >= self.variants.least_tile_fill() as usize * room
+        };
+        (!self.variants.has_strided_output() && self.suits_wide_tile(&wide) && is_filled() && self.fits(&wide))
+            .then_some(wide)
+    }
+
+    fn choose_box(&self) -> Option<Fit<'a>> {
+        BoxTile::new(*self).map(|tile| Fit { variant: tile.variant, tile: Some(tile) })
     }
 
     /// Whether a tile fits in shared memory, and the addresses within it in 32 bits.
@@ -161,20 +140,22 @@ impl Geometry<'_> {
 
     /// Writes the kernel's argument, once `Arguments::check_room` has passed. Tracks that the plan lacks are zero.
     #[inline]
-    pub fn lay_out(&self, variant: &Variant, scalars: &[u64], arguments: &mut Arguments) -> Grid {
+    pub fn lay_out(&self, Fit { variant, tile }: &Fit<'_>, scalars: &[u64], arguments: &mut Arguments) -> Grid {
         let plan = self.job.plan;
         let (rank, n) = (plan.shape.len(), variant.elements);
         let last = rank - 1;
         let mut grid = Grid { blocks: 0, shared_bytes: 0 };
-        // The fastest axes, with the work items along each; the others follow, each counting its elements.
+        // The fastest axes, with the work items along each; the others follow, each counting its elements or boxes.
         let mut inner = [None; 2];
-        let mut start = 0;
+        // An axis, and how many of its indices early the origins are.
+        let mut early = (0, 0);
         match variant.form {
             Form::Flat | Form::Shifted => {
                 // Starting early makes each warp's stores whole sectors. Going back by more than a cache line could
                 // only take an aligned input off its own sectors.
                 let lead = self.first_output();
-                start = self.origin(lead) & u64::from((WARP * n).min(LINE_BITS >> plan.tracks[lead].bits.ilog2()) - 1);
+                let start = self.origin(lead)
+                    & u64::from((WARP * n).min(CACHE_LINE_BITS >> plan.tracks[lead].bits.ilog2()) - 1);
                 let (end, margin) = (start + plan.shape[0] as u64, u64::from(variant.form == Form::Shifted));
                 let chunk_at = |element: u64| element >> n.ilog2();
                 let body_start = chunk_at(start + u64::from(n - 1)) + margin;
@@ -182,7 +163,7 @@ impl Geometry<'_> {
                 let tiles = if body_start < body_end { body_end.div_ceil(variant.tile().into()) } else { 0 };
                 grid.blocks = tiles as u32 + u32::from(margin > 0 || !divides(n, start | end));
                 arguments.push(params::Flat { start, end, body_start, body_end, tiles });
-                inner[0] = Some((last, 1));
+                (inner[0], early) = (Some((last, 1)), (0, start));
             }
             Form::Rows | Form::Ragged => {
                 let (len, lead) = (plan.shape[last] as u32, self.first_output());
@@ -194,19 +175,24 @@ impl Geometry<'_> {
                 arguments.push(params::Rows { rank: rank as u32, chunks, len, unused: 0 });
                 inner[0] = Some((last, per_row));
             }
-            Form::WideTile | Form::TurnedTile | Form::SquareTile | Form::ThinTile => {
+            Form::WideTile | Form::TurnedTile => {
                 let (shape, [across, down]) = (self.tile_shape(variant), self.tile_axes(variant.form));
-                let TileShape { width, height, walk, pitch } = shape;
+                let TileShape { width, height, walk } = shape;
                 let (columns, lines) = (plan.shape[across] as u32, plan.shape[down] as u32);
                 let counts = [columns.div_ceil(width), lines.div_ceil(height)];
                 grid.blocks = plan.len() as u32 / (columns * lines) * counts[0] * counts[1];
                 grid.shared_bytes = self.shared_bytes(variant, shape);
                 let (height, walk, rank) = (Divisor::new(height), Divisor::new(walk), rank as u32);
-                arguments.push(params::Tiled { height, walk, rank, width, columns, lines, pitch, unused: 0 });
+                arguments.push(params::Tiled { height, walk, rank, width, columns, lines });
                 inner = [Some((across, counts[0])), Some((down, counts[1]))];
             }
+            Form::BoxTile => {
+                let tile = tile.as_ref().expect("a box tile is chosen with its shape");
+                (grid, early) = (tile.grid(), tile.early());
+                arguments.push(tile.shape());
+            }
             Form::Gather => {
-                let own_lanes = if has_nibble_output(plan) { WARP - 2 } else { WARP };
+                let own_lanes = if plan.outputs().iter().any(|track| track.bits == 4) { WARP - 2 } else { WARP };
                 grid.blocks = (plan.len() as u32).div_ceil(variant.tile() / WARP * own_lanes);
                 arguments.push(params::Gather { rank: rank as u32, len: plan.len() as u32 });
             }
@@ -214,14 +200,15 @@ impl Geometry<'_> {
 
         for k in 0..variant.tracks {
             arguments.push(if k < plan.tracks.len() {
-                self.track(variant, k, start)
+                self.track(variant, k, early)
             } else {
                 bytemuck::Zeroable::zeroed()
             });
         }
         arguments.extend(if scalars.is_empty() { &[0] } else { scalars });
         let is_outer = |axis: &usize| inner.iter().flatten().all(|(taken, _)| taken != axis);
-        let outer = (0..rank).rev().filter(is_outer).map(|axis| (axis, plan.shape[axis] as u32));
+        let count = |axis: usize| tile.as_ref().map_or(plan.shape[axis] as u32, |tile| tile.boxes_along(last - axis));
+        let outer = (0..rank).rev().filter(is_outer).map(|axis| (axis, count(axis)));
         let unused = std::iter::repeat((last, 1));
         for (axis, count) in inner.into_iter().flatten().chain(outer).chain(unused).take(variant.axes) {
             arguments.push(Divisor::new(count));
@@ -229,22 +216,24 @@ impl Geometry<'_> {
                 arguments.push(plan.tracks.get(k).map_or(0, |track| track.strides[axis] as u64));
             }
         }
+        if let Some(tile) = tile {
+            tile.push_walks(arguments);
+        }
         grid
     }
 
-    /// With its origin `start` elements early.
     #[inline]
-    fn track(&self, variant: &Variant, k: usize, start: u64) -> params::Track {
+    fn track(&self, variant: &Variant, k: usize, (axis, early): (usize, u64)) -> params::Track {
         let track = &self.job.plan.tracks[k];
-        let origin = self.origin(k).wrapping_sub(start.wrapping_mul(track.strides[0] as u64));
-        let (mut first_chunk, mut chunked_len) = (0, 0);
-        if variant.form == Form::Ragged && k < self.first_output() {
-            let (base, n) = (self.base(k), u64::from(variant.elements));
+        let origin = self.origin(k).wrapping_sub(early.wrapping_mul(track.strides[axis] as u64));
+        let (mut readable_start, mut readable_len) = (0, 0);
+        if matches!(variant.form, Form::Ragged | Form::BoxTile) && k < self.first_output() {
+            let (base, n) = (self.base(k), if variant.form == Form::Ragged { u64::from(variant.elements) } else { 1 });
             let end = base + self.job.memory[k].bytes as u64 * 8 / u64::from(track.bits);
-            first_chunk = base.next_multiple_of(n);
-            chunked_len = (end / n * n).saturating_sub(first_chunk);
+            readable_start = base.next_multiple_of(n);
+            readable_len = (end / n * n).saturating_sub(readable_start);
         }
-        params::Track { origin, first_chunk, chunked_len }
+        params::Track { origin, readable_start, readable_len }
     }
 
     /// The plan's axes along a tile's columns and down its lines.
@@ -261,19 +250,13 @@ impl Geometry<'_> {
     }
 
     /// The sum of `Stage::bytes` in `tiled.cuh`.
-    fn shared_bytes(&self, variant: &Variant, TileShape { width, height, pitch, .. }: TileShape) -> u32 {
+    fn shared_bytes(&self, variant: &Variant, TileShape { width, height, .. }: TileShape) -> u32 {
         let stage = |k: usize| {
             let (size, n) = (self.job.plan.tracks[k].bits.div_ceil(8), variant.elements);
             let period = n.max((128 / size) >> height.trailing_zeros());
-            let bytes = if n == 1 { width * pitch * size.max(4) } else { width * height * size + width / period * 16 };
-            bytes.next_multiple_of(16)
+            (width * height * size + width / period * 16).next_multiple_of(16)
         };
         self.tracks(variant, Access::Staged).map(stage).sum()
-    }
-
-    #[inline]
-    fn variant(&self, form: Form) -> Variant {
-        variant_for(self.policy, form, self.job.kernel, self.job.plan)
     }
 
     /// The operands that have this access.
@@ -294,7 +277,7 @@ impl Geometry<'_> {
     }
 
     #[inline]
-    fn origin(&self, k: usize) -> u64 {
+    pub fn origin(&self, k: usize) -> u64 {
         self.base(k) + self.job.plan.tracks[k].offset as u64
     }
 
@@ -302,6 +285,13 @@ impl Geometry<'_> {
     fn is_aligned(&self, k: usize, n: u32, inner: &[usize]) -> bool {
         let mut strides = self.job.plan.tracks[k].strides.iter().enumerate();
         divides(n, self.origin(k)) && strides.all(|(axis, &stride)| inner.contains(&axis) || divides(n, stride as u64))
+    }
+
+    /// Whether two tracks' addresses are everywhere equal modulo `n`.
+    pub fn is_aligned_like(&self, k: usize, other: usize, n: u32) -> bool {
+        let mut strides = self.job.plan.tracks[k].strides.iter().zip(&self.job.plan.tracks[other].strides);
+        divides(n, self.origin(k).wrapping_sub(self.origin(other)))
+            && strides.all(|(own, others)| divides(n, own.wrapping_sub(*others) as u64))
     }
 }
 

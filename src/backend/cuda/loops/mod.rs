@@ -3,12 +3,14 @@
 #[cfg(feature = "nvcc")]
 pub(crate) mod ahead;
 mod arguments;
+mod box_tile;
 mod geometry;
 #[cfg_attr(not(feature = "nvcc"), allow(dead_code))]
 pub(super) mod params;
 mod policy;
 mod source;
 mod variant;
+mod variants;
 
 pub(crate) use source::device_function;
 pub(super) use {
@@ -18,76 +20,72 @@ pub(super) use {
 };
 
 use super::functor::{position_count, scalar_count};
-use super::{Code, Context, Function};
+use super::{Code, Function, Launcher};
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Loop, Plan};
 use crate::program::Kernel;
-use cudarc::driver::CudaStream;
-use geometry::{Geometry, Grid};
+use geometry::{Fit, Geometry, Grid};
 use policy::Operand;
 use std::sync::LazyLock;
 use variant::{Access, Form, Variant};
+use variants::Variants;
 
 pub(super) static POLICY: LazyLock<Policy> = LazyLock::new(|| Policy::new(crate::settings::tuned));
 
 /// Compiles every variant that a plan of this kind, rank and access could select.
-pub(crate) fn prepare(context: &Context, kernel: &Kernel, plan: &Plan) -> Result<()> {
-    geometry::possible_forms(plan).iter().try_for_each(|&form| {
-        let variant = geometry::variant_for(&POLICY, form, kernel, plan);
+pub(crate) fn prepare(launcher: &Launcher<'_>, kernel: &Kernel, plan: &Plan) -> Result<()> {
+    Variants::new(&POLICY, kernel, plan, launcher.is_listed).all().try_for_each(|variant| {
         #[cfg(feature = "nvcc")]
-        if ahead::needs_general(context, kernel, &variant) {
-            return ahead::general(context).map(drop);
+        if ahead::needs_general(launcher, kernel, &variant) {
+            return ahead::general(launcher).map(drop);
         }
-        compiled(context, kernel, &variant).map(drop)
+        compiled(launcher, kernel, &variant).map(drop)
     })
 }
 
-/// Queues a job on a stream of this context.
+/// Queues a job.
 ///
 /// # Safety
-/// The job must keep the promises listed on [`Job`], and its memory must be ready for use on `stream`.
-pub(crate) unsafe fn launch(context: &Context, stream: &CudaStream, job: &Job<'_>) -> Result<()> {
-    let geometry = Geometry { policy: &POLICY, job };
-    let is_large = job.plan.len() > geometry.policy.max_launch as usize;
+/// The job must keep the promises listed on [`Job`], and its memory must be ready for use on the launcher's stream.
+pub(crate) unsafe fn launch(launcher: &Launcher<'_>, job: &Job<'_>) -> Result<()> {
+    let geometry = Geometry { variants: Variants::new(&POLICY, job.kernel, job.plan, launcher.is_listed), job };
+    let is_large = job.plan.len() > POLICY.max_launch as usize;
     // SAFETY: each half is a part of the caller's job. They run in turn, so they may share a byte.
-    let split =
-        || halves(job.plan).iter().try_for_each(|plan| unsafe { launch(context, stream, &Job { plan, ..*job }) });
-    let run = |function, variant: &Variant, scalars: &[u64]| {
+    let split = || halves(job.plan).iter().try_for_each(|plan| unsafe { launch(launcher, &Job { plan, ..*job }) });
+    let run = |function, fit: &Fit<'_>, scalars: &[u64]| {
         let mut arguments = Arguments::new();
-        let Grid { blocks, shared_bytes } = geometry.lay_out(variant, scalars, &mut arguments);
+        let Grid { blocks, shared_bytes } = geometry.lay_out(fit, scalars, &mut arguments);
         // SAFETY: the grid and the arguments were laid out for the function's variant, which then reads only the
         // job's buffers and writes only its outputs.
-        unsafe {
-            context.launch(function, stream, blocks, variant.threads, shared_bytes, &mut [arguments.as_pointer()])
-        }
+        unsafe { launcher.launch(function, blocks, fit.variant.threads, shared_bytes, &mut arguments) }
     };
 
     if is_large && job.plan.kind != Loop::Flat {
         return split();
     }
-    let variant = geometry.choose();
+    let fit = geometry.choose();
     #[cfg(feature = "nvcc")]
-    if ahead::needs_general(context, job.kernel, &variant) {
+    if ahead::needs_general(launcher, job.kernel, &fit.variant) {
         let scalars = ahead::general_scalars(job);
-        return if is_large { split() } else { run(ahead::general(context)?, &ahead::GENERAL, &scalars) };
+        return if is_large { split() } else { run(ahead::general(launcher)?, &ahead::GENERAL.into(), &scalars) };
     }
     #[cfg(feature = "nvcc")]
-    if ahead::needs_clear(context, job.kernel) {
-        return if is_large { split() } else { run(ahead::clear(context)?, &ahead::CLEAR, &[]) };
+    if ahead::needs_clear(launcher, job.kernel) {
+        return if is_large { split() } else { run(ahead::clear(launcher)?, &ahead::CLEAR.into(), &[]) };
     }
-    if is_large && variant.form == Form::Gather {
+    if is_large && fit.variant.form == Form::Gather {
         return split();
     }
-    run(compiled(context, job.kernel, &variant)?, &variant, &job.scalars[..scalar_count(job.kernel)])
+    run(compiled(launcher, job.kernel, &fit.variant)?, &fit, &job.scalars[..scalar_count(job.kernel)])
 }
 
-fn compiled(context: &Context, kernel: &Kernel, variant: &Variant) -> Result<Function> {
-    context.function(kernel, variant, || {
+fn compiled(launcher: &Launcher<'_>, kernel: &Kernel, variant: &Variant) -> Result<Function> {
+    launcher.compiled(kernel, variant, variant, || {
         Arguments::check_room(variant, scalar_count(kernel))?;
         log::debug!("{kernel}: {variant}");
         #[cfg(feature = "nvcc")]
-        if let Some(code) = ahead::code(context, kernel, variant) {
+        if let Some(code) = ahead::code(launcher, kernel, variant) {
             return Ok(code);
         }
         Ok(Code::Source(source::kernel_source(kernel, variant)))
@@ -114,7 +112,7 @@ pub(crate) fn program_source(kernel: &Kernel, arch: u32) -> Result<String> {
     let operands = (kernel.input_dtypes().map(|dtype| operand(dtype.packed_bits(), true)))
         .chain(kernel.output_dtypes().map(|dtype| operand(dtype.packed_bits(), false)))
         .chain((0..position_count(kernel)).map(|_| operand(0, false)));
-    let variant = POLICY.variant(Form::Flat, 1, kernel.nodes.len(), operands);
+    let variant = POLICY.variant(Form::Flat, 1, variants::cost_of(kernel), operands);
     let scalars = scalar_count(kernel);
     Arguments::check_room(&variant, scalars)?;
     let Variant { threads, elements, tracks, .. } = variant;

@@ -18,10 +18,10 @@ pub struct Divisor {
 pub struct Track {
     /// The element address at which every coordinate is zero.
     pub origin: ffi::c_ulonglong,
-    /// Ragged rows only: the element address of the buffer's first whole chunk.
-    pub first_chunk: ffi::c_ulonglong,
-    /// Ragged rows only: the elements in the buffer's whole chunks.
-    pub chunked_len: ffi::c_ulonglong,
+    /// The element address and the length of what may be read around the operand: its whole buffer in a box, and the
+    /// buffer's whole chunks in ragged rows. Other loops leave them zero.
+    pub readable_start: ffi::c_ulonglong,
+    pub readable_len: ffi::c_ulonglong,
 }
 /// The flat loops cover elements `start..end` from the origins, at which the outputs are aligned.
 #[repr(C)]
@@ -55,16 +55,91 @@ pub struct Rows {
 pub struct Tiled {
     /// The lines of a tile.
     pub height: Divisor,
-    /// How threads share a tile: its height with the idle lines if the loop is wide, and otherwise its width.
+    /// The same, with the lines at which threads stand idle.
     pub walk: Divisor,
     pub rank: ffi::c_uint,
     /// The columns of a tile.
     pub width: ffi::c_uint,
     pub columns: ffi::c_uint,
     pub lines: ffi::c_uint,
-    /// If the loop is not wide, the slots from one column to the next in shared memory.
-    pub pitch: ffi::c_uint,
+}
+/// Every axis of the box tile counts boxes. The addresses within one differ by less than 2^30.
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct Box {
+    /// The neighbouring lanes that take consecutive chunks of a line. The next take those of the next line.
+    pub abreast: Divisor,
+    /// In one round: the chunks of a line, and the lanes that all lines take, with the idle ones.
+    pub chunks: ffi::c_uint,
+    pub lanes: ffi::c_uint,
+    /// How far each lane moves from one round to the next: along the fastest axis of the lines, or along the columns.
+    pub lines_in_round: ffi::c_uint,
+    pub columns_in_round: ffi::c_uint,
+    /// These low bits of a lane's line change places with those two above them, which moves a warp's lines apart.
+    pub line_exchange: ffi::c_uint,
+    /// What a line's chunks cover in all rounds.
+    pub columns: ffi::c_uint,
+    pub rank: ffi::c_uint,
+    /// The slowest axis of the columns, and the columns for each of its indices. The axes before it are whole.
+    pub top: ffi::c_uint,
+    pub columns_in_slice: ffi::c_uint,
+    /// The columns before a box's own. The origins are early by as much.
+    pub halo: ffi::c_uint,
+    /// The elements in a sector of the outputs, less one.
+    pub sector_mask: ffi::c_uint,
+    /// Where the legs of the columns end, and those of the lines.
+    pub column_legs: ffi::c_uint,
+    pub legs: ffi::c_uint,
     pub unused: ffi::c_uint,
+}
+/// A box along one axis.
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Copy, Clone)]
+pub struct Extent {
+    /// From one box to the next.
+    pub step: ffi::c_uint,
+    pub with_halo: ffi::c_uint,
+    /// Of the whole axis, with the halo.
+    pub len: ffi::c_uint,
+    pub unused: ffi::c_uint,
+}
+/// An axis of a box, as a part of an index.
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct Leg {
+    pub extent: Divisor,
+    pub axis: ffi::c_uint,
+    /// Of the columns only: `mulhi(column, reciprocal)` counts how often the axes before this one have wrapped around.
+    pub reciprocal: ffi::c_uint,
+}
+/// An operand's part of a box in shared memory. See `BoxStage` in box_stage.cuh.
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct Stage {
+    /// The aligned chunks that a row may touch.
+    pub chunks: Divisor,
+    /// The same of all rows at one index of their slowest axis.
+    pub chunks_in_slice: ffi::c_uint,
+    pub row_legs: ffi::c_uint,
+    /// From the box's corner to the lowest address of its first row, in elements.
+    pub lowest: ffi::c_int,
+    /// A row is `span + top_stride * the box's extent along axis top` elements long.
+    pub span: ffi::c_int,
+    pub top: ffi::c_uint,
+    pub top_stride: ffi::c_uint,
+    /// Its slots.
+    pub start: ffi::c_uint,
+    pub size: ffi::c_uint,
+    /// The slot of the box's corner, less `Box::columns_in_round` columns, if the first row starts on a chunk.
+    pub corner: ffi::c_uint,
+    pub swizzle_shift: ffi::c_uint,
+    pub swizzle_mask: ffi::c_uint,
+    /// Every so many columns are contiguous and aligned: a power of two.
+    pub grain: ffi::c_uint,
+    /// Where the legs of the columns end that may wrap within a chunk, and all that matter to this operand.
+    pub wrapping_legs: ffi::c_uint,
+    pub column_legs: ffi::c_uint,
 }
 /// Every axis of the gather loop counts elements.
 #[repr(C)]

@@ -1,13 +1,15 @@
 //! An elementwise kernel as CUDA source: a functor with one line for each node, and one of the loops in `kernels/loops`.
 
-use super::variant::{Form, Variant};
+use super::variant::{Access, Form, Variant};
 use crate::backend::cuda::CASTER_HEADER;
 use crate::backend::cuda::functor::{
     FUNCTOR_SUPPORT, Functor, assemble, kernel_files, position_count, scalar_count, type_name,
 };
+use crate::backend::cuda::groups::is_rounded_coarsely;
+use crate::backend::cuda::packed::with_packed_steps;
 use crate::dtype::DType;
 use crate::error::List;
-use crate::program::{Kernel, Step};
+use crate::program::{Kernel, NodeId, Primitive, Step};
 
 /// A self-contained kernel named `castiron_kernel`.
 pub fn kernel_source(kernel: &Kernel, variant: &Variant) -> String {
@@ -16,15 +18,35 @@ pub fn kernel_source(kernel: &Kernel, variant: &Variant) -> String {
         Form::Rows => kernel_files!("loops/rows.cuh"),
         Form::Shifted => kernel_files!("loops/flat.cuh" "loops/shifted.cuh"),
         Form::Ragged => kernel_files!("loops/rows.cuh" "loops/ragged.cuh"),
-        Form::WideTile | Form::TurnedTile | Form::SquareTile | Form::ThinTile => kernel_files!("loops/tiled.cuh"),
+        Form::WideTile | Form::TurnedTile => kernel_files!("loops/tiled.cuh"),
+        Form::BoxTile => kernel_files!("groups/steps.cuh" "loops/box_stage.cuh" "loops/box.cuh"),
         Form::Gather => kernel_files!("loops/gather.cuh"),
     };
+    let kernel = &with_packed_steps(kernel);
     let functor = Functor::new(kernel, true).with_packed(variant.packed);
-    assemble(the_loop, &(elementwise(functor, "Program") + &variant.entry_point("castiron_kernel", "Program")))
+    // A box spends most of its instructions on moving elements, and has too few left to divide each in full.
+    let shared = if variant.form == Form::BoxTile { shared_by_chunk(kernel, variant) } else { Vec::new() };
+    let definition = elementwise(functor, "Program", &shared);
+    assemble(the_loop, &(definition + &variant.entry_point("castiron_kernel", "Program")))
 }
 
-/// The functor that `functor.cuh` describes.
-fn elementwise(mut functor: Functor<'_>, name: &str) -> String {
+/// The nodes that have one value for all elements of a chunk.
+fn shared_by_chunk(kernel: &Kernel, variant: &Variant) -> Vec<NodeId> {
+    let mut shared = Vec::new();
+    for (id, node) in (0..).zip(&kernel.nodes) {
+        let is_shared = match node.step {
+            Step::Input(k) => variant.access(k) == Access::Broadcast,
+            Step::Scalar(_) | Step::Constant(_) => true,
+            Step::Cast(_) | Step::Op(_) | Step::Reinterpret => node.args.iter().all(|arg| shared.contains(arg)),
+            _ => false,
+        };
+        shared.extend(is_shared.then_some(id));
+    }
+    shared
+}
+
+/// The functor that `functor.cuh` describes. It divides by the `shared` nodes as the grouped loop does.
+fn elementwise(mut functor: Functor<'_>, name: &str, shared: &[NodeId]) -> String {
     let (kernel, mut body) = (functor.kernel, String::new());
     for (id, node) in kernel.nodes.iter().enumerate() {
         let (dtype, args) = (type_name(node.dtype), node.args.iter().map(|id| format!("v{id}")).collect::<Vec<_>>());
@@ -35,6 +57,14 @@ fn elementwise(mut functor: Functor<'_>, name: &str) -> String {
                 Step::Position(index) => format!("draw<(Lanes::consecutive >> {index} & 1) != 0>({})", List(&args)),
                 _ => format!("draw<false>({})", List(&args)),
             },
+            Step::Op(Primitive::Div) if node.dtype == DType::F32 && shared.contains(&node.args[1]) => {
+                let (is_coarse, divisor) =
+                    (is_rounded_coarsely(kernel, id as NodeId), format!("Vec<f32, 1>::splat({}.get(0))", args[1]));
+                format!(
+                    "groups::divide<{is_coarse}, false>({}, {divisor}, groups::spread<N>(groups::inverse({divisor})))",
+                    args[0]
+                )
+            }
             _ => functor.computed(id, "N", &args),
         };
         body += &format!("        const Vec<{dtype}, N> v{id} = {value};\n");
@@ -73,7 +103,7 @@ pub(crate) fn device_function(kernel: &Kernel, name: &str) -> String {
         parameters.push(format!("{dtype}& y{k}"));
         body += &format!("    y{k} = castiron::Vec<{dtype}, 1>::from_words(lanes.words[{}]).get(0);\n", inputs + k);
     }
-    let definition = elementwise(Functor::new(kernel, false), &functor);
+    let definition = elementwise(Functor::new(kernel, false), &functor, &[]);
     format!(
         "{CASTER_HEADER}{FUNCTOR_SUPPORT}{definition}\n\
          __device__ __forceinline__ void {name}({}) {{\n    \

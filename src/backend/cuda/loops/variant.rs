@@ -17,24 +17,23 @@ pub enum Form {
     WideTile,
     /// The same, computed along the other axis, because the first is short.
     TurnedTile,
-    /// A tile of single elements, of a fixed shape.
-    SquareTile,
-    /// The same, shaped to a short axis.
-    ThinTile,
+    /// A box over several axes, for any layouts at any alignment.
+    BoxTile,
+    /// An element to a lane.
     Gather,
 }
 
 impl Form {
-    /// The loop's function, and the struct in `params.h` that gives its shape.
-    pub fn names(self) -> (&'static str, &'static str) {
+    /// The loop's function, and the type of its argument up to the variant.
+    fn names(self) -> (&'static str, &'static str) {
         match self {
-            Self::Flat => ("flat", "Flat"),
-            Self::Shifted => ("shifted", "Flat"),
-            Self::Rows => ("rows", "Rows"),
-            Self::Ragged => ("ragged", "Rows"),
-            Self::WideTile | Self::TurnedTile | Self::ThinTile => ("tiled", "Tiled"),
-            Self::SquareTile => ("square_tiled", "Tiled"),
-            Self::Gather => ("gather", "Gather"),
+            Self::Flat => ("flat", "Parameters<params::Flat, "),
+            Self::Shifted => ("shifted", "Parameters<params::Flat, "),
+            Self::Rows => ("rows", "Parameters<params::Rows, "),
+            Self::Ragged => ("ragged", "Parameters<params::Rows, "),
+            Self::WideTile | Self::TurnedTile => ("tiled", "Parameters<params::Tiled, "),
+            Self::BoxTile => ("box", "BoxParameters<"),
+            Self::Gather => ("gather", "Parameters<params::Gather, "),
         }
     }
 }
@@ -55,7 +54,7 @@ pub struct Variant {
     pub threads: u32,
     /// In a chunk, which one lane moves at once.
     pub elements: u32,
-    /// Chunks for each thread.
+    /// Chunks for each thread. In a box it has one at a time.
     pub unroll: u32,
     /// How many axes the parameters have room for.
     pub axes: usize,
@@ -72,6 +71,11 @@ impl Variant {
             [(self.accesses >> (2 * track)) as usize % 4]
     }
 
+    /// Whether an operand of a box passes through shared memory.
+    pub fn has_stage(&self, operand: usize) -> bool {
+        matches!(self.access(operand), Access::Staged | Access::Strided)
+    }
+
     /// The chunks that one block does.
     pub fn tile(&self) -> u32 {
         self.threads * self.unroll
@@ -80,13 +84,13 @@ impl Variant {
     /// The source of a kernel that runs this loop over a functor.
     pub fn entry_point(&self, name: &str, functor: &str) -> String {
         let Self { threads, elements, unroll, axes, .. } = self;
-        let (function, shape) = self.form.names();
+        let (function, parameters) = self.form.names();
         let accesses: String = (0..self.tracks).map(|track| format!(", {:?}", self.access(track))).collect();
         format!(
             "\nnamespace castiron::loops {{\n\
              // {self}\n\
              using {name}_variant = Variant<{functor}, {threads}, {elements}, {unroll}, {axes}{accesses}>;\n\
-             using {name}_parameters = Parameters<params::{shape}, {name}_variant>;\n\
+             using {name}_parameters = {parameters}{name}_variant>;\n\
              }}\n\
              extern \"C\" __global__ void __launch_bounds__({threads}) \
              {name}(const castiron::loops::{name}_parameters p) {{\n    \

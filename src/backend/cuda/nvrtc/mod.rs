@@ -4,6 +4,8 @@ mod disk_cache;
 mod library;
 mod search;
 
+pub use search::add_compiler_folder;
+
 use super::driver::{Version, driver_version};
 use crate::error::{Error, Result};
 use crate::settings;

@@ -2,9 +2,11 @@
 
 use super::super::driver::{OLDEST_ARCH, Version, architectures, driver_version};
 use super::library::Library;
+use crate::backend::unpoisoned;
 use crate::error::{Error, Result};
 use crate::settings::variable;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 const FILE_NAMES: &[&str] = if cfg!(windows) {
     &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
@@ -28,6 +30,14 @@ const FOLDERS_IN_PREFIX: &[&str] = &[
     "Lib/site-packages/nvidia/cu*/bin",
     "Lib/site-packages/nvidia/cu*/bin/*",
 ];
+
+static ADDED_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Has the search for NVRTC try a folder that a program knows of, right after the loader's path.
+/// The search runs once, so call this before anything that uses CUDA.
+pub fn add_compiler_folder(folder: impl Into<PathBuf>) {
+    unpoisoned(ADDED_FOLDERS.lock()).push(folder.into());
+}
 
 pub(super) fn find() -> Result<Library> {
     let driver = driver_version().ok();
@@ -107,7 +117,13 @@ fn usual_prefixes() -> impl Iterator<Item = PathBuf> {
     let programs: Vec<_> =
         variable("PATH").iter().flat_map(std::env::split_paths).filter(|folder| folder.is_absolute()).collect();
     let installations = programs.into_iter().filter_map(|folder| Some(folder.parent()?.to_owned()));
-    named.chain(toolkits.iter().flat_map(|pattern| matching(Path::new("/"), pattern))).chain(user).chain(installations)
+    let added = unpoisoned(ADDED_FOLDERS.lock()).clone();
+    added
+        .into_iter()
+        .chain(named)
+        .chain(toolkits.iter().flat_map(|pattern| matching(Path::new("/"), pattern)))
+        .chain(user)
+        .chain(installations)
 }
 
 fn files_under(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {

@@ -83,7 +83,7 @@ impl Shader {
 
         let operands = Operands { kernel, computed, variant, dialect };
         let (inputs, all) = (operands.inputs(), operand_bits(kernel).count());
-        let bound = usize::from(variant.in_place)..all;
+        let bound = (0..all).filter(|&i| Some(i) != variant.in_place);
         let axis = |axis| Scope::default().value("axis", axis);
         let scope = Scope::default()
             .value("threads", policy.threads)
@@ -100,7 +100,7 @@ impl Shader {
 
         let mut arguments = template!("arguments");
         let (scope, body, place) = match variant.form {
-            Form::Grouped { levels } => {
+            Form::Grouped { levels, .. } => {
                 arguments = template!("grouped_arguments");
                 let scope = scope.value("rows", variant.rank - 2).list("outer", (0..variant.rank - 2).map(axis));
                 let stages = Stages { kernel, levels: &levels, nodes: &node_scopes, operand: &|i| operands.scope(i) };
@@ -142,6 +142,7 @@ fn assemble(dialect: Dialect, [arguments, body, place]: [&str; 3], scope: &Scope
         ("load", template!("load")),
         ("locate", template!("locate")),
         ("pending", template!("pending")),
+        ("put", template!("put")),
         ("run", template!("run")),
         ("store", template!("store")),
         ("walk", template!("walk")),
@@ -170,7 +171,7 @@ impl Operands<'_> {
 
     fn scope(&self, i: usize) -> Scope {
         let bits = operand_bits(self.kernel).nth(i).unwrap_or_default();
-        let buffer = if i == 0 && self.variant.in_place { self.inputs() } else { i };
+        let buffer = if Some(i) == self.variant.in_place { self.inputs() } else { i };
         let (is_written, is_special) = (buffer >= self.inputs(), self.variant.is_special(i));
         let cell_bits = self.variant.access_bits(i, bits, self.dialect).min(128);
         let cell = match (self.variant.chunk_of(i), cell_bits) {
@@ -194,9 +195,14 @@ impl Operands<'_> {
                 .list("words", members.zip(components).map(word))
         };
         let packs = self.variant.chunk_of(i).unwrap_or(0) * bits as usize / cell_bits as usize;
+        let by = self.variant.indices_of(i, self.inputs());
         self.named(i)
+            .flag("indexed", by.is_some())
+            .flag("wide", bits == 64)
+            .list("indices", by.map(|by| self.scope(by).value("user", i)))
             .value("buffer", format_args!("buffer_{buffer}"))
             .value("bits", bits)
+            .value("width", bits.max(32))
             .value("Word", format_args!("Word_{}", bits.max(32)))
             .value("Cell", cell)
             .value("per", cell_bits / bits)

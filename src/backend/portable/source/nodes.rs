@@ -138,7 +138,8 @@ impl<'a> Nodes<'a> {
             Step::Op(op) => self.operation(op, operand, args)?,
             Step::Index(Level::Block) => "word_64(number - start)".into(),
             Step::Index(_) => "word_64(number)".into(),
-            Step::Position(_) | Step::Noise => return Err(STOCHASTIC.into()),
+            Step::Position(_) => return Err("`index` and stochastic rounding; use the CPU or CUDA".into()),
+            Step::Noise => return Err(STOCHASTIC.into()),
             Step::Custom(_) => return Err("custom operations, which are CUDA code; run this on a CUDA device".into()),
             Step::Reduce(..) | Step::Shaped(..) => unreachable!("{:?} is not a function of one element", node.step),
         })

@@ -7,7 +7,7 @@ use core::arch::x86_64::*;
 
 /// A copy. The C library's uses `rep movsb`, which on some processors crawls between nearly congruent addresses.
 #[derive(Clone, Copy)]
-pub(super) struct Verbatim;
+pub(crate) struct Verbatim;
 
 impl Kernel for Verbatim {
     const SIZES: [usize; 2] = [1, 1];
@@ -20,7 +20,7 @@ impl Kernel for Verbatim {
 
 /// `f32`.
 #[derive(Clone, Copy)]
-pub(super) struct Single;
+pub(crate) struct Single;
 
 impl Decode for Single {
     const SIZE: usize = 4;
@@ -42,7 +42,7 @@ impl Encode for Single {
 
 /// `f16`.
 #[derive(Clone, Copy)]
-pub(super) struct Half;
+pub(crate) struct Half;
 
 impl Decode for Half {
     const SIZE: usize = 2;
@@ -65,7 +65,7 @@ impl Encode for Half {
 
 /// `bf16`.
 #[derive(Clone, Copy)]
-pub(super) struct Bf16;
+pub(crate) struct Bf16;
 
 impl Decode for Bf16 {
     const SIZE: usize = 2;
@@ -115,7 +115,7 @@ impl Encode for Bf16 {
 
 /// `i8` or `u8`.
 #[derive(Clone, Copy)]
-pub(super) struct Byte<const SIGNED: bool>;
+pub(crate) struct Byte<const SIGNED: bool>;
 
 impl<const SIGNED: bool> Decode for Byte<SIGNED> {
     const SIZE: usize = 1;
@@ -131,7 +131,7 @@ impl<const SIGNED: bool> Decode for Byte<SIGNED> {
 
 /// To an integer of that many bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Truncated<const SIZE: usize>(pub Truncator);
+pub(crate) struct Truncated<const SIZE: usize>(pub Truncator);
 
 impl<const SIZE: usize> Encode for Truncated<SIZE> {
     const SIZE: usize = SIZE;
@@ -156,7 +156,7 @@ impl<const SIZE: usize> Encode for Truncated<SIZE> {
 
 /// To `i32` if this is true, and otherwise to `u32`.
 #[derive(Clone, Copy)]
-pub(super) struct Word(pub bool);
+pub(crate) struct Word(pub bool);
 
 impl Encode for Word {
     const SIZE: usize = 4;
@@ -184,7 +184,7 @@ impl Encode for Word {
 
 /// Packs a kernel's 4-bit results. Its elements are pairs of that kernel's.
 #[derive(Clone, Copy)]
-pub(super) struct Packed<K>(pub K);
+pub(crate) struct Packed<K>(pub K);
 
 impl<K: Kernel> Kernel for Packed<K> {
     const SIZES: [usize; 2] = [2 * K::SIZES[0], 1];

@@ -1,58 +1,83 @@
 //! The sequences of `program::function` on a group.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
-use super::formats::{Bf16, Half, Single};
+use super::formats::Single;
 use super::group::*;
-use super::{Chain, encode_common, run};
-use crate::backend::cpu::cast::Stage;
+use super::{Through, run};
 use crate::backend::cpu::simd::{Block, Streaming};
 use crate::dtype::DType;
 use crate::program::Primitive::{self, *};
-use crate::program::function::{Machine, Real, with_sequence};
+use crate::program::function::{Machine, Real, half, single, with_sequence};
 use core::arch::x86_64::*;
 
-/// Runs stages that start with a function, or with a 16-bit float's widening and then a function.
-pub(super) unsafe fn run_stages(stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
-    match *stages {
-        [Stage::Function(op)] => with_sequence!(op, sequence => {
-            run(&Chain(Applied(Single, #[inline(always)] |x| sequence(Real(x)).0), Single), block, streaming)
-        }),
-        [Stage::Function(op), ref rest @ ..] => encode_common(shared(Single, op), rest, block, streaming),
-        [Stage::F16ToF32, Stage::Function(op), ref rest @ ..] => {
-            encode_common(shared(Half, op), rest, block, streaming)
+/// Evaluates `$then!` of a decoder that reads `f32` and applies the sequence of `$op`.
+macro_rules! with_function {
+    ($op:expr, $then:ident) => {
+        match $op {
+            ExpSingle => $then!(Vanishing(with_function!(@ single::exp))),
+            ExpHalf => $then!(Vanishing(with_function!(@ half::exp))),
+            op => with_sequence!(op, sequence => $then!(with_function!(@ sequence))),
         }
-        [Stage::Bf16ToF32, Stage::Function(op), ref rest @ ..] => {
-            encode_common(shared(Bf16, op), rest, block, streaming)
-        }
-        _ => false,
-    }
+    };
+    (@ $sequence:path) => { Applied(#[inline(always)] |x| $sequence(Real(x)).0) };
 }
 
-/// Decodes, and applies a function.
-#[derive(Clone, Copy)]
-struct Applied<D, F>(D, F);
+/// Applies a sequence to a block of `f32`.
+pub(super) unsafe fn run_block(op: Primitive, block: &Block, streaming: Option<Streaming>) -> bool {
+    macro_rules! looped {
+        ($function:expr) => {
+            run(&Through($function, Single), block, streaming)
+        };
+    }
+    with_function!(op, looped)
+}
 
-impl<D: Decode, F: Fn(Group) -> Group + Copy> Decode for Applied<D, F> {
-    const SIZE: usize = D::SIZE;
+/// A function that applies a sequence to two groups where they lie.
+pub(crate) fn in_place(op: Primitive) -> unsafe fn(&mut [Floats; 2]) {
+    #[target_feature(enable = "avx2,f16c,fma")]
+    unsafe fn apply(function: impl Decode, groups: &mut [Floats; 2]) {
+        for group in groups {
+            *group = function.decode(group.as_ptr().cast());
+        }
+    }
+    macro_rules! pointer {
+        ($function:expr) => {
+            // SAFETY: whoever calls the pointer vouches for the processor.
+            |groups| unsafe { apply($function, groups) }
+        };
+    }
+    with_function!(op, pointer)
+}
+
+#[derive(Clone, Copy)]
+struct Applied<F>(F);
+
+impl<F: Fn(Group) -> Group + Copy> Decode for Applied<F> {
+    const SIZE: usize = 4;
 
     #[inline(always)]
     unsafe fn decode(&self, from: *const __m256i) -> Floats {
-        self.1(Group(self.0.decode(from))).0
+        self.0(Group(Single.decode(from))).0
     }
 }
 
-/// One copy of the sequences serves every pair of types, for the price of a call for each group.
-unsafe fn shared(decode: impl Decode, op: Primitive) -> impl Decode {
-    #[target_feature(enable = "avx2,f16c,fma")]
-    #[inline(never)]
-    fn apply(op: Primitive, x: Group) -> Group {
-        with_sequence!(op, sequence => sequence(Real(x)).0)
+/// An exponential that gives its zeros without a multiplication that underflows. Those are slow, and a masked softmax is
+/// full of them.
+#[derive(Clone, Copy)]
+struct Vanishing<D>(D);
+
+impl<D: Decode> Decode for Vanishing<D> {
+    const SIZE: usize = 4;
+
+    #[inline(always)]
+    unsafe fn decode(&self, from: *const __m256i) -> Floats {
+        /// Below this, e^x is less than half the least subnormal.
+        const FLOOR: f32 = -104.0;
+        let x = Single.decode(from);
+        let vanishes = each!(i in [0, 1, 2, 3] => _mm256_cmp_ps::<_CMP_LT_OQ>(x[i], _mm256_set1_ps(FLOOR)));
+        let powers = self.0.decode(each!(i in [0, 1, 2, 3] => _mm256_andnot_ps(vanishes[i], x[i])).as_ptr().cast());
+        each!(i in [0, 1, 2, 3] => _mm256_andnot_ps(vanishes[i], powers[i]))
     }
-    Applied(
-        decode,
-        #[inline(always)]
-        move |x| apply(op, x),
-    )
 }
 
 /// Only decoding makes one, so the processor has AVX2 and FMA.

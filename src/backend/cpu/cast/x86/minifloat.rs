@@ -7,7 +7,56 @@ use crate::dtype::{DType, Specials};
 use crate::scalar::{Conversion, cast_bits};
 use core::arch::x86_64::*;
 
-impl Encode for Encoder {
+/// An [`Encoder`]'s constants, each as a word that a load can broadcast.
+#[derive(Clone, Copy)]
+pub(crate) struct Narrower {
+    least_normal: u32,
+    magic: u32,
+    weights: u32,
+    spare: u32,
+    overflowed: u32,
+    sign_bit: u32,
+    nan_code: u8,
+    has_negative_zero: bool,
+}
+
+impl Narrower {
+    #[inline]
+    pub fn new(encoder: Encoder) -> Self {
+        const IN_EACH_BYTE: u32 = 0x0101_0101;
+        let Encoder { dropped, least_normal, .. } = encoder;
+        // The sum's upper half holds its exponent, and its lower half the count of steps. Starting that count below
+        // zero takes the bias off, so one multiply-add of the halves gives the code, scaled by 2^`spare`.
+        let (bias, spare) = ((least_normal + (dropped << 23)) >> dropped, dropped - 16);
+        Self {
+            least_normal,
+            magic: ((127 + dropped) << 23) + 0x1_0000 - bias,
+            weights: 1 << 16 | 1 << spare,
+            spare,
+            overflowed: encoder.overflowed * IN_EACH_BYTE,
+            sign_bit: encoder.sign_bit * IN_EACH_BYTE,
+            nan_code: encoder.nan_code as u8,
+            has_negative_zero: encoder.least_signed == 0,
+        }
+    }
+
+    /// The codes of the magnitudes, as if the format went on to 255, after two steps of packing. Unless the values may be
+    /// `SIGNED`, only a NaN may have a sign. One whose lower half is zero gives 255.
+    #[inline(always)]
+    pub unsafe fn count<const SIGNED: bool>(&self, x: Floats) -> __m256i {
+        let scaled = each!(i in [0, 1, 2, 3] => {
+            let bits = _mm256_castps_si256(x[i]);
+            let binade = _mm256_max_epi32(_mm256_and_si256(bits, words(0x7f80_0000)), words(self.least_normal));
+            let magnitude = if SIGNED { _mm256_castsi256_ps(_mm256_and_si256(bits, words(0x7fff_ffff))) } else { x[i] };
+            let sum = _mm256_fmadd_ps(_mm256_castsi256_ps(binade), _mm256_castsi256_ps(words(self.magic)), magnitude);
+            _mm256_madd_epi16(_mm256_castps_si256(sum), words(self.weights))
+        });
+        let [low, high] = each!(i in [0, 2] => _mm256_srl_epi16(_mm256_packs_epi32(scaled[i], scaled[i + 1]), _mm_cvtsi32_si128(self.spare as i32)));
+        _mm256_packus_epi16(low, high)
+    }
+}
+
+impl Encode for Narrower {
     const SIZE: usize = 1;
 
     #[inline(always)]
@@ -15,27 +64,15 @@ impl Encode for Encoder {
         #[expect(clippy::manual_map, reason = "a closure would hide the intrinsics behind a call")]
         let nans = if let Some(nans) = find_nans(x) { Some(pack_signs(nans)) } else { None };
         let signs = pack_signs(x);
-        // The sum's upper half holds its exponent, and its lower half the count of steps. Starting that count below
-        // zero takes the bias off, so one multiply-add of the halves gives the code, scaled by 2^`spare`.
-        let (bias, spare) = ((self.least_normal + (self.dropped << 23)) >> self.dropped, self.dropped - 16);
-        let magic = _mm256_castsi256_ps(words(((127 + self.dropped) << 23) + 0x1_0000 - bias));
-        let scaled = each!(i in [0, 1, 2, 3] => {
-            let bits = _mm256_castps_si256(x[i]);
-            let binade = _mm256_max_epi32(_mm256_and_si256(bits, words(0x7f80_0000)), words(self.least_normal));
-            let magnitude = _mm256_castsi256_ps(_mm256_and_si256(bits, words(0x7fff_ffff)));
-            let sum = _mm256_fmadd_ps(_mm256_castsi256_ps(binade), magic, magnitude);
-            _mm256_madd_epi16(_mm256_castps_si256(sum), words(1 << 16 | 1 << spare))
-        });
-        let [low, high] = each!(i in [0, 2] => _mm256_srl_epi16(_mm256_packs_epi32(scaled[i], scaled[i + 1]), _mm_cvtsi32_si128(spare as i32)));
-        let magnitudes = _mm256_min_epu8(_mm256_packus_epi16(low, high), bytes(self.overflowed));
-        let sign_bits = _mm256_and_si256(_mm256_cmpgt_epi8(words(0), signs), bytes(self.sign_bit));
+        let magnitudes = _mm256_min_epu8(self.count::<true>(x), words(self.overflowed));
+        let sign_bits = _mm256_and_si256(_mm256_cmpgt_epi8(words(0), signs), words(self.sign_bit));
         let mut codes = _mm256_or_si256(magnitudes, sign_bits);
-        if self.least_signed != 0 {
+        if !self.has_negative_zero {
             // This clears the sign of a zero.
             codes = _mm256_or_si256(magnitudes, _mm256_sign_epi8(sign_bits, magnitudes));
         }
         if let Some(nans) = nans {
-            codes = _mm256_blendv_epi8(codes, bytes(self.nan_code), nans);
+            codes = _mm256_blendv_epi8(codes, bytes(self.nan_code.into()), nans);
         }
         to[0] = order_bytes(codes);
     }
@@ -43,7 +80,7 @@ impl Encode for Encoder {
 
 /// To `f8e8m0`, with this code for values beyond the largest.
 #[derive(Clone, Copy)]
-pub(super) struct PowerOfTwo(pub u32);
+pub(crate) struct PowerOfTwo(pub u32);
 
 impl Encode for PowerOfTwo {
     const SIZE: usize = 1;
@@ -73,7 +110,7 @@ type Table = [[u8; 16]; 2];
 /// loop that streams.
 #[derive(Clone, Copy)]
 #[repr(align(32))]
-pub(super) struct Widener {
+pub(crate) struct Widener {
     by_low_nibble: Table,
     /// This part has no low byte.
     by_high_nibble: [u8; 16],
@@ -137,7 +174,7 @@ impl Widener {
 
     /// Gives the first and the second half of each 128-bit lane.
     #[inline(always)]
-    unsafe fn widen(&self, codes: __m256i) -> [__m256i; 2] {
+    pub unsafe fn widen(&self, codes: __m256i) -> [__m256i; 2] {
         #[inline(always)]
         unsafe fn look_up(table: &[u8; 16], index: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), index)

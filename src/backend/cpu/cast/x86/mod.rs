@@ -4,29 +4,21 @@
 //! these pairs a third to a half of the speed of memory.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
+pub(crate) mod formats;
 #[cfg(feature = "std")]
-mod chain;
-#[cfg(feature = "std")]
-mod exponents;
-mod formats;
-#[cfg(feature = "std")]
-mod function;
-mod group;
-mod minifloat;
+pub(crate) mod function;
+pub(crate) mod group;
+pub(crate) mod minifloat;
 mod wide;
-#[cfg(feature = "std")]
-mod window;
 
 use super::Stage;
 use super::groups::{GROUP, in_groups};
 use crate::backend::cpu::simd::{Block, LINE, Streaming};
 use crate::dtype::DType;
-#[cfg(feature = "std")]
-pub(super) use chain::run_chain;
 use core::{arch::x86_64::*, hint::black_box, mem::MaybeUninit};
 use formats::{Bf16, Byte, Half, Packed, Single, Truncated, Verbatim, Word};
 use group::{Decode, Encode, Floats, Kernel, Results, each};
-use minifloat::{PowerOfTwo, Widener};
+use minifloat::{Narrower, PowerOfTwo, Widener};
 use wide::{ALL_DIGITS, Capped, Double, DoubleToLong, DoubleToWord, FEW_DIGITS, Narrowed, UPPER_WORD};
 
 /// # Safety
@@ -34,9 +26,9 @@ use wide::{ALL_DIGITS, Capped, Double, DoubleToLong, DoubleToWord, FEW_DIGITS, N
 #[inline]
 pub(super) unsafe fn convert(stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     #[cfg(feature = "std")]
-    if let [Stage::Function(_), ..] | [_, Stage::Function(_), ..] = stages {
+    if let [Stage::Function(op)] = *stages {
         // With AVX-512 the compiler's loop is twice as wide, and a sequence is limited by arithmetic.
-        return block.simd.is_avx2() && function::run_stages(stages, block, streaming);
+        return block.simd.is_avx2() && function::run_block(op, block, streaming);
     }
     block.simd.has_avx2() && decode_any(stages, block, streaming)
 }
@@ -55,7 +47,7 @@ unsafe fn decode_any(stages: &[Stage], block: &Block, streaming: Option<Streamin
         [Stage::Bf16ToF32, ref rest @ ..] => then_encode(Bf16, rest, block, streaming),
         [Stage::IntToF32(DType::I8), ref rest @ ..] => then_encode(Byte::<true>, rest, block, streaming),
         [Stage::IntToF32(DType::U8), ref rest @ ..] => then_encode(Byte::<false>, rest, block, streaming),
-        [Stage::F64ToF32] => run(&Chain(Narrowed::<_, ALL_DIGITS>(Double), Single), block, streaming),
+        [Stage::F64ToF32] => run(&Through(Narrowed::<_, ALL_DIGITS>(Double), Single), block, streaming),
         [Stage::F64ToInt { signed }] => run(&DoubleToWord(signed), block, streaming),
         [Stage::F64ToLong(long)] => run(&DoubleToLong(long), block, streaming),
         [Stage::F64ToOddF32, ref rest @ ..] => encode_any(Narrowed::<_, UPPER_WORD>(Double), rest, block, streaming),
@@ -64,7 +56,7 @@ unsafe fn decode_any(stages: &[Stage], block: &Block, streaming: Option<Streamin
         }
         // In the cache, the scalar instruction for `i64` is faster.
         [Stage::LongToF32(long)] if long.sign == 0 || streaming.is_some() => {
-            run(&Chain(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming)
+            run(&Through(Narrowed::<_, ALL_DIGITS>(long), Single), block, streaming)
         }
         [Stage::LongToCappedF32(long), ref rest @ ..] => encode_small(Capped(long), rest, block, streaming),
         [Stage::LongToOddF32(long), ref rest @ ..] => {
@@ -94,13 +86,13 @@ unsafe fn then_encode(decode: impl Decode, mut stages: &[Stage], block: &Block, 
 #[inline(always)]
 unsafe fn encode_any(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
-        [Stage::F32ToF64] => run(&Chain(decode, Double), block, streaming),
-        [Stage::F32ToInt { signed }] => run(&Chain(decode, Word(signed)), block, streaming),
-        [Stage::F32ToLong(long)] => run(&Chain(decode, long), block, streaming),
+        [Stage::F32ToF64] => run(&Through(decode, Double), block, streaming),
+        [Stage::F32ToInt { signed }] => run(&Through(decode, Word(signed)), block, streaming),
+        [Stage::F32ToLong(long)] => run(&Through(decode, long), block, streaming),
         [Stage::F32ToNarrowInt { size: 2, truncator }] => {
-            run(&Chain(decode, Truncated::<2>(truncator)), block, streaming)
+            run(&Through(decode, Truncated::<2>(truncator)), block, streaming)
         }
-        [Stage::F32ToScale { overflowed }] => run(&Chain(decode, PowerOfTwo(overflowed)), block, streaming),
+        [Stage::F32ToScale { overflowed }] => run(&Through(decode, PowerOfTwo(overflowed)), block, streaming),
         _ => encode_small(decode, stages, block, streaming),
     }
 }
@@ -108,9 +100,11 @@ unsafe fn encode_any(decode: impl Decode, stages: &[Stage], block: &Block, strea
 #[inline(always)]
 unsafe fn encode_small(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
-        [Stage::F32ToMinifloat(encoder), Stage::Pack] => run(&Packed(Chain(decode, encoder)), block, streaming),
+        [Stage::F32ToMinifloat(encoder), Stage::Pack] => {
+            run(&Packed(Through(decode, Narrower::new(encoder))), block, streaming)
+        }
         [Stage::F32ToNarrowInt { size: 1, truncator }, Stage::Pack] => {
-            run(&Packed(Chain(decode, Truncated::<1>(truncator))), block, streaming)
+            run(&Packed(Through(decode, Truncated::<1>(truncator))), block, streaming)
         }
         _ => encode_common(decode, stages, block, streaming),
     }
@@ -120,8 +114,8 @@ unsafe fn encode_small(decode: impl Decode, stages: &[Stage], block: &Block, str
 #[inline(always)]
 unsafe fn encode_in_range(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
-        [Stage::F32ToBf16] => run(&Chain(decode, Bf16), block, streaming),
-        [Stage::F32ToScale { overflowed }] => run(&Chain(decode, PowerOfTwo(overflowed)), block, streaming),
+        [Stage::F32ToBf16] => run(&Through(decode, Bf16), block, streaming),
+        [Stage::F32ToScale { overflowed }] => run(&Through(decode, PowerOfTwo(overflowed)), block, streaming),
         _ => false,
     }
 }
@@ -130,12 +124,12 @@ unsafe fn encode_in_range(decode: impl Decode, stages: &[Stage], block: &Block, 
 #[inline(always)]
 unsafe fn encode_common(decode: impl Decode, stages: &[Stage], block: &Block, streaming: Option<Streaming>) -> bool {
     match *stages {
-        [] => run(&Chain(decode, Single), block, streaming),
-        [Stage::F32ToF16] => run(&Chain(decode, Half), block, streaming),
-        [Stage::F32ToBf16] => run(&Chain(decode, Bf16), block, streaming),
-        [Stage::F32ToMinifloat(encoder)] => run(&Chain(decode, encoder), block, streaming),
+        [] => run(&Through(decode, Single), block, streaming),
+        [Stage::F32ToF16] => run(&Through(decode, Half), block, streaming),
+        [Stage::F32ToBf16] => run(&Through(decode, Bf16), block, streaming),
+        [Stage::F32ToMinifloat(encoder)] => run(&Through(decode, Narrower::new(encoder)), block, streaming),
         [Stage::F32ToNarrowInt { size: 1, truncator }] => {
-            run(&Chain(decode, Truncated::<1>(truncator)), block, streaming)
+            run(&Through(decode, Truncated::<1>(truncator)), block, streaming)
         }
         _ => false,
     }
@@ -194,9 +188,9 @@ unsafe fn groups<K: Kernel>(
 }
 
 #[derive(Clone, Copy)]
-struct Chain<D, E>(D, E);
+struct Through<D, E>(D, E);
 
-impl<D: Decode, E: Encode> Kernel for Chain<D, E> {
+impl<D: Decode, E: Encode> Kernel for Through<D, E> {
     const SIZES: [usize; 2] = [D::SIZE, E::SIZE];
 
     #[inline(always)]

@@ -44,7 +44,7 @@ fn is_common(work: Work<'_>, variant: &Variant) -> bool {
     let is_selected = match work.groups.group {
         _ if copies == 2 => form.walk == Walk::Column,
         Some([height, width]) if height > 1 => form.reach() >= height * width,
-        _ => form.walk.is_lean() || (form.walk == Walk::Row && form.has_rounds),
+        _ => (form.walk.is_lean() && form.elements > 1) || (form.walk == Walk::Row && form.has_rounds),
     };
     work.is_dense(0) && form.is_aligned && is_selected
 }
@@ -75,7 +75,7 @@ fn aligned_entries(input: DType) -> Vec<(Scheme, Entry)> {
 
 #[derive(Default)]
 struct Writer {
-    /// Functors that differ only in their cast to the element type are one template.
+    /// Functors that differ only in their 16-bit input type or their cast to the element type are one template.
     templates: Vec<String>,
     functors: String,
     kernels: String,
@@ -87,13 +87,22 @@ impl Writer {
         let (element, whole) = (scheme.element().name(), entry.functor());
         let lines = whole.lines().filter(|line| !line.is_empty() && !line.contains("namespace castiron"));
         let mut text: String = lines.flat_map(|line| [line, "\n"]).collect();
-        let mut arguments = String::new();
+        let (mut parameters, mut arguments) = (Vec::new(), Vec::new());
+        if matches!(entry.input, Input::BF16 | Input::F16) {
+            text = text.replace(entry.input.name(), "Half");
+            parameters.push("class Half");
+            arguments.push(entry.input.name());
+        }
         if let Some((_, rest)) = whole.split_once(&format!("cast<{element}, ")) {
             let (mode, _) = rest.split_once('>').unwrap();
             text = text.replace(&format!("{element}, {mode}"), "Element, R, O").replace(element, "Element");
-            text.insert_str(0, "template <class Element, Round R, Overflow O>\n");
-            arguments = format!("<{element}, {mode}>");
+            parameters.push("class Element, Round R, Overflow O");
+            arguments.extend([element, mode]);
         }
+        if !parameters.is_empty() {
+            text.insert_str(0, &format!("template <{}>\n", parameters.join(", ")));
+        }
+        let arguments = if arguments.is_empty() { String::new() } else { format!("<{}>", arguments.join(", ")) };
         let index = self.templates.iter().position(|known| *known == text).unwrap_or_else(|| {
             let named = text.replace(FUNCTOR, &format!("{FUNCTOR}{}", self.templates.len()));
             self.functors += &format!("\n// First used by {scheme}.\n{named}");
@@ -104,7 +113,7 @@ impl Writer {
     }
 
     fn module(&mut self, input: Input, entries: Vec<(Scheme, Entry)>) {
-        self.kernels += &format!("\n#ifdef CASTIRON_FROM_{}\n", input.device_type().to_uppercase());
+        self.kernels += &format!("\n#ifdef CASTIRON_FROM_{}\n", input.name().to_uppercase());
         for (scheme, entry) in entries {
             let name = entry.name();
             if !self.kernels.contains(&name) {

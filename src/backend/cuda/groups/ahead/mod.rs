@@ -31,8 +31,8 @@ enum Input {
 }
 
 impl Input {
-    /// In `ahead.cuh`.
-    fn device_type(self) -> &'static str {
+    #[cfg(test)]
+    fn name(self) -> &'static str {
         ["any_float", "f32", "bf16", "f16"][self as usize]
     }
 }
@@ -40,7 +40,7 @@ impl Input {
 /// All that selects a kernel's machine code.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Entry {
-    /// Its first input is `f32`, whatever is in memory.
+    /// With `Input::AnyFloat` its first input is `f32`, whatever is in memory.
     kernel: Kernel,
     input: Input,
     variant: Variant,
@@ -48,15 +48,15 @@ struct Entry {
 }
 
 impl Entry {
-    /// `None` unless the first input is a float that the kernel uses only as an `f32`.
+    /// `None` unless the first input is a float.
     fn new(work: Work<'_>, variant: &Variant) -> Option<Self> {
-        let (input, kernel) = match work.kernel.input_dtypes().next()? {
-            DType::F32 => (Input::F32, work.kernel.clone()),
-            DType::BF16 if work.is_dense(0) => (Input::BF16, widened(work.kernel)?),
-            DType::F16 if work.is_dense(0) => (Input::F16, widened(work.kernel)?),
+        let input = match work.kernel.input_dtypes().next()? {
+            DType::F32 => Input::F32,
+            DType::BF16 if work.is_dense(0) => Input::BF16,
+            DType::F16 if work.is_dense(0) => Input::F16,
             _ => return None,
         };
-        Some(Self { kernel, input, variant: variant.clone(), packed: work.packed() })
+        Some(Self { kernel: work.kernel.clone(), input, variant: variant.clone(), packed: work.packed() })
     }
 
     fn functor(&self) -> String {
@@ -65,8 +65,8 @@ impl Entry {
 
     /// What `CASTIRON_KERNEL` takes after the name.
     fn arguments(&self, functor: &str) -> String {
-        let variant = self.variant.device_type(&format!("From<{}, {functor}>", self.input.device_type()));
-        format!("{}, {variant}", self.variant.form.threads)
+        let functor = if self.input == Input::AnyFloat { &format!("FromAnyFloat<{functor}>") } else { functor };
+        format!("{}, {}", self.variant.form.threads, self.variant.device_type(functor))
     }
 
     fn name(&self) -> String {
@@ -99,9 +99,10 @@ pub(super) struct General<'a> {
 }
 
 impl<'a> General<'a> {
-    /// `None` if the job depends on the order of its elements, or cuts its groups, as no quantiser does.
+    /// `None` if the job depends on the order of its elements, cuts its groups or has indices, as no quantiser does.
     fn new(original: Work<'a>) -> Option<Self> {
-        if original.kernel.is_ordered() || original.groups.segment.is_some() {
+        let is_indexed = original.groups.maps.iter().any(|map| map.is_index);
+        if original.kernel.is_ordered() || original.groups.segment.is_some() || is_indexed {
             return None;
         }
         // Scales that could be swizzled always are, if need be by a swizzle that moves nothing.
@@ -115,9 +116,9 @@ impl<'a> General<'a> {
         }
         let (groups, has_rounds) = (plan.groups.as_deref()?, original.groups.group.is_some());
         // Short, so that it compiles quickly.
-        let form = Form { walk: Walk::Box, elements: 4, unroll: 2, is_aligned: false, has_rounds, threads: 256 };
+        let form = Form { is_aligned: false, has_rounds, ..Form::new(Walk::Box, 4, 2, 256) };
         let columns = plan.shape.len() - 1;
-        let variant = Work { plan: &plan, groups, ..original }.variant(form, |k| groups.maps[k].blocks[columns]);
+        let variant = Work { plan: &plan, groups, ..original }.variant(form, |k| [groups.maps[k].blocks[columns], 1]);
         Some(Self { original, plan, variant })
     }
 
@@ -126,7 +127,9 @@ impl<'a> General<'a> {
     }
 
     fn entry(&self) -> Option<Entry> {
-        Some(Entry { input: Input::AnyFloat, ..Entry::new(self.work(), &self.variant)? })
+        let entry = Entry::new(self.work(), &self.variant)?;
+        let kernel = if entry.input == Input::F32 { entry.kernel } else { widened(&entry.kernel)? };
+        Some(Entry { input: Input::AnyFloat, kernel, ..entry })
     }
 
     /// Those of the job that the kernel reads, and then the type of its first input.

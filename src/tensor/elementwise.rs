@@ -2,16 +2,17 @@
 
 use super::{Device, Raw};
 use crate::backend::{Job, Memory};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::{Dims, Layout, Order};
 use crate::plan::Plan;
-use crate::program::{Kernel, Step};
+use crate::program::Kernel;
 use smallvec::SmallVec;
 use std::ops::Range;
 
 /// The inputs have the kernel's types, are on one device, and like the positions are broadcast to `shape`.
 #[derive(Clone)]
-pub(crate) struct Pass<'a> {
+pub(crate) struct Elementwise<'a> {
     pub kernel: &'a Kernel,
     pub scalars: &'a [u64],
     pub inputs: Vec<Raw<'a>>,
@@ -19,7 +20,7 @@ pub(crate) struct Pass<'a> {
     pub shape: Dims<usize>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Elementwise<'a> {
     /// `kernel` must be `Kernel::copy` of the source's type.
     pub fn copy(kernel: &'a Kernel, source: Raw<'a>) -> Self {
         Self { kernel, scalars: &[], shape: source.layout.shape().into(), inputs: vec![source], positions: Vec::new() }
@@ -59,30 +60,33 @@ impl<'a> Pass<'a> {
         Ok(outputs)
     }
 
+    /// Checks the outputs of [`launch`](Self::launch), and plans for them unless they are empty.
+    pub fn plan(&self, outputs: &[&Raw<'_>]) -> Result<Option<Plan>> {
+        let operands = || self.inputs.iter().chain(outputs.iter().copied());
+        operands().try_for_each(|operand| outputs[0].device.check_same(&operand.device))?;
+        outputs.iter().try_for_each(|output| output.layout.check_writable())?;
+        let layouts: SmallVec<[_; 4]> = operands().map(|operand| (&operand.layout, operand.bits)).collect();
+        let (sources, targets) = layouts.split_at(self.inputs.len());
+        Ok((!outputs[0].layout.is_empty()).then(|| Plan::new(sources, targets, &self.positions)))
+    }
+
     /// Runs into outputs that have the kernel's types and the pass's shape, on the first one's queue.
     ///
     /// # Safety
-    /// The outputs must be writable, and nothing else may use them, except as input 0 of a pass with one output.
+    /// The outputs must be writable, and nothing else may use them, except as inputs in the same layout.
+    /// Then no output of several may be packed.
     pub unsafe fn launch(&self, outputs: &[&Raw<'_>]) -> Result<()> {
-        let device = &outputs[0].device;
-        let operands = || self.inputs.iter().chain(outputs.iter().copied());
-        operands().try_for_each(|operand| device.check_same(&operand.device))?;
-        outputs.iter().try_for_each(|output| output.layout.check_writable())?;
-        if outputs[0].layout.is_empty() {
-            return Ok(());
-        }
-        let layouts: SmallVec<[_; 4]> = operands().map(|operand| (&operand.layout, operand.bits)).collect();
-        let (sources, targets) = layouts.split_at(self.inputs.len());
-        let plan = Plan::new(sources, targets, &self.positions);
+        let (device, Some(plan)) = (&outputs[0].device, self.plan(outputs)?) else { return Ok(()) };
         if !plan.suits_stores_of(device.backend.store_bits()) {
             log::debug!("{}: narrow outputs in different orders take a pass each", self.kernel);
             return outputs.iter().enumerate().try_for_each(|(index, output)| {
                 // SAFETY: as for all the outputs together.
-                unsafe { Pass { kernel: &self.kernel.only_output(index), ..self.clone() }.launch(&[output]) }
+                unsafe { Elementwise { kernel: &self.kernel.only_output(index), ..self.clone() }.launch(&[output]) }
             });
         }
         log::trace!("{} on {device}: {plan}", self.kernel);
-        let memory: SmallVec<[Memory<'_>; 4]> = operands().map(Raw::memory).collect();
+        let memory: SmallVec<[Memory<'_>; 4]> =
+            self.inputs.iter().chain(outputs.iter().copied()).map(Raw::memory).collect();
         // SAFETY: each layout lies within its memory, which is on this device. No output overlaps itself, narrow ones
         // ascend, and the caller vouches that they overlap nothing else.
         unsafe {
@@ -104,13 +108,21 @@ impl Raw<'_> {
         if is_whole_bytes && unsafe { self.device.backend.clear(self.memory(), bytes)? } {
             return Ok(());
         }
-        let mut kernel = Kernel::default();
-        let zero = kernel.push(self.dtype, Step::Constant(0), &[]);
-        kernel.outputs.push(zero);
-        let shape = self.layout.shape().into();
+        let (kernel, shape) = (Kernel::zero(self.dtype), self.layout.shape().into());
         // SAFETY: passed on to the caller.
         unsafe {
-            Pass { kernel: &kernel, scalars: &[], inputs: Vec::new(), positions: Vec::new(), shape }.launch(&[self])
+            Elementwise { kernel: &kernel, scalars: &[], inputs: Vec::new(), positions: Vec::new(), shape }
+                .launch(&[self])
         }
+    }
+
+    /// Makes every byte of the buffer zero, also those of no element.
+    ///
+    /// # Safety
+    /// The buffer must be writable, and nothing else may use it.
+    pub unsafe fn clear_buffer(&self) -> Result<()> {
+        let bytes = Raw { dtype: DType::U8, bits: 8, ..self.with_layout(Layout::flat(self.memory().bytes)) };
+        // SAFETY: passed on to the caller.
+        unsafe { bytes.clear() }
     }
 }

@@ -2,8 +2,9 @@
 //! half the instructions of the way through `f32`.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and whole groups")]
 
-use super::group::*;
+use super::scaled::Magnitudes;
 use crate::backend::cpu::cast::Encoder;
+use crate::backend::cpu::cast::x86::group::*;
 use core::arch::x86_64::*;
 
 const MANTISSA_BITS: u32 = 7;
@@ -20,16 +21,12 @@ pub(super) struct Rescaler {
 }
 
 impl Rescaler {
-    /// `None` unless the encoder saturates and its format has −0.
+    /// `None` unless the encoder saturates.
+    #[inline(always)]
     pub fn new(encoder: Encoder) -> Option<Self> {
         let (mantissa_bits, bias) = (23 - encoder.dropped, 128 - (encoder.least_normal >> 23));
         let greatest_scale = 253 - bias - mantissa_bits;
-        (encoder.saturates && encoder.least_signed == 0).then_some(Self {
-            encoder,
-            mantissa_bits,
-            least_normal: mantissa_bits + 2,
-            greatest_scale,
-        })
+        encoder.saturates.then_some(Self { encoder, mantissa_bits, least_normal: mantissa_bits + 2, greatest_scale })
     }
 
     /// Whether the bits of an `f32` are those of a positive power of two in range.
@@ -38,40 +35,40 @@ impl Rescaler {
         scale.wrapping_sub(1 << 23).rotate_right(23) < self.greatest_scale
     }
 
-    /// The codes of two groups, each times its scale, or `None` if one does not suit or a value is not finite.
+    /// The codes of a window, each half times its scale, or `None` if one does not suit or a value is not finite.
     #[inline(always)]
-    pub unsafe fn encode<const IS_BYTE: bool>(
-        &self,
-        from: *const __m256i,
-        scales: [*const u32; 2],
-    ) -> Option<[__m256i; 2]> {
+    pub unsafe fn encode<const BITS: u32>(&self, values: [__m256i; 4], scales: [*const u32; 2]) -> Option<Magnitudes> {
         if !(self.suits(*scales[0]) && self.suits(*scales[1])) {
             return None;
         }
-        let values = each!(i in [0, 1, 2, 3] => _mm256_loadu_si256(from.add(i)));
         let magnitudes = each!(i in [0, 1, 2, 3] => _mm256_and_si256(values[i], halves(0x7fff)));
         let [a, b] = each!(i in [0, 2] => _mm256_max_epi16(magnitudes[i], magnitudes[i + 1]));
         let is_special = _mm256_cmpgt_epi16(_mm256_max_epi16(a, b), halves(0x7f7f));
-        let lowerings = each!(i in [0, 1] => {
-            _mm256_subs_epu16(halves(self.greatest_scale << MANTISSA_BITS), _mm256_set1_epi16(*scales[i].cast::<i16>().add(1)))
-        });
+        let lowerings = each!(i in [0, 1] => halves((self.greatest_scale << MANTISSA_BITS) - (*scales[i] >> 16)));
         let lowered = each!(i in [0, 1, 2, 3] => _mm256_subs_epu16(magnitudes[i], lowerings[i / 2]));
         let (binade, unit) = (1 << self.mantissa_bits, 1 << (MANTISSA_BITS - self.mantissa_bits));
         // A normal's lowered magnitude, rounded, is its code and this much.
         let (excess, largest) = ((self.least_normal - 1) * binade, self.encoder.overflowed);
-        let codes = 'codes: {
+        Some('codes: {
             // Codes of 8 bits are seldom subnormal, and the rest take half the work.
-            if IS_BYTE {
-                let raised =
-                    each!(i in [0, 2] => _mm256_packus_epi16(rounded(lowered[i], unit), rounded(lowered[i + 1], unit)));
-                let [a, b] = each!(i in [0, 1] => _mm256_add_epi8(raised[i], bytes(0x80 - binade)));
-                let is_subnormal = _mm256_cmpgt_epi8(bytes(0x80 + excess), _mm256_min_epi8(a, b));
+            if BITS == 8 {
+                let least = _mm256_min_epi16(
+                    _mm256_min_epi16(lowered[0], lowered[1]),
+                    _mm256_min_epi16(lowered[2], lowered[3]),
+                );
+                let is_subnormal = _mm256_cmpgt_epi16(halves(self.least_normal << MANTISSA_BITS), least);
                 if _mm256_movemask_epi8(_mm256_or_si256(is_special, is_subnormal)) == 0 {
-                    break 'codes each!(i in [0, 1] => _mm256_min_epu8(_mm256_subs_epu8(raised[i], bytes(excess)), bytes(largest)));
+                    break 'codes each!(i in [0, 2] => {
+                        let raised = _mm256_packus_epi16(rounded(lowered[i], unit), rounded(lowered[i + 1], unit));
+                        _mm256_min_epu8(_mm256_subs_epu8(raised, bytes(excess)), bytes(largest))
+                    });
                 }
             }
             if _mm256_movemask_epi8(is_special) != 0 {
                 return None;
+            }
+            if BITS == 4 {
+                break 'codes each!(i in [0, 1] => nibbles([magnitudes[2 * i], magnitudes[2 * i + 1]], lowerings[i]));
             }
             let powers = _mm256_set1_epi64x(i64::from_le_bytes([0, 1, 2, 4, 8, 16, 0, 0]));
             let codes = each!(i in [0, 1, 2, 3] => {
@@ -83,13 +80,25 @@ impl Rescaler {
                 rounded(_mm256_mullo_epi16(rest, _mm256_shuffle_epi8(powers, _mm256_srli_epi16::<7>(exponent))), 1 << 8)
             });
             each!(i in [0, 2] => _mm256_packus_epi16(codes[i], codes[i + 1]))
-        };
-        Some(each!(i in [0, 1] => {
-            let signs = _mm256_packs_epi16(values[2 * i], values[2 * i + 1]);
-            let (signs, sign_bit) = if IS_BYTE { (signs, 0x80) } else { (_mm256_cmpgt_epi8(words(0), signs), self.encoder.sign_bit) };
-            swap_middle(_mm256_or_si256(codes[i], _mm256_and_si256(signs, bytes(sign_bit))))
-        }))
+        })
     }
+}
+
+/// The `f4e2m1` codes of finite magnitudes, packed to bytes. Each of its ties is a whole number of quarter binades above
+/// the first, which is ¼, so the count of those looks up the code.
+#[inline(always)]
+unsafe fn nibbles(magnitudes: [__m256i; 2], lowering: __m256i) -> __m256i {
+    let first_tie = _mm256_add_epi16(lowering, halves(1 << MANTISSA_BITS));
+    let [a, b] = each!(x in [magnitudes[0], magnitudes[1]] => {
+        // The ties that round down are those in the lower half of a binade.
+        let rounds_down = _mm256_cmpeq_epi16(_mm256_and_si256(x, halves(0x40)), words(0));
+        _mm256_srai_epi16::<5>(_mm256_add_epi16(_mm256_sub_epi16(x, first_tie), rounds_down))
+    });
+    let quarters = _mm256_packs_epi16(a, b);
+    // A negative count looks up zero, and the last tie lies beyond the table.
+    let table = _mm256_broadcastsi128_si256(_mm_setr_epi8(1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 5, 6));
+    let codes = _mm256_shuffle_epi8(table, _mm256_min_epi8(quarters, bytes(15)));
+    _mm256_sub_epi8(codes, _mm256_cmpgt_epi8(quarters, bytes(16)))
 }
 
 /// Divides by a power of two. The multiplication rounds ties up, so an even result first loses one.
