@@ -1,10 +1,12 @@
 //! The rows whose speed is measured in bytes per second against a copy on the same device.
 
+use crate::formulas::{GELU, MUL_ADD_ROW, SCALE_CLIP, SWIGLU};
+use crate::quantizers::{FP8_BLOCKS, FP8_ROWS, FP8_TENSOR, FP8_TILES, INT4, MXFP4, MXFP8, NVFP4};
 use crate::record::Group;
 use crate::reductions::{Reduction, WIDTHS};
+use crate::steps::Step;
 use crate::work::{Op, View, Work};
 use castiron::DType::{self, BF16, F8E4M3, F32, U8};
-use castiron::quant::{self, Scheme};
 
 /// Passes the common casts to a macro. They are measured by default, through the typed slice and stream functions.
 macro_rules! common_pairs {
@@ -28,7 +30,38 @@ const COMMON_PAIRS: &[(DType, DType)] = common_pairs!(as_dtypes);
 pub struct Entry {
     pub name: String,
     pub group: Group,
-    pub work: Work,
+    /// The size asked for, or else that of its given shape.
+    pub elements: usize,
+    /// It is smaller than its given shape, so no target applies.
+    pub is_cut: bool,
+    pub task: Task,
+}
+
+pub enum Task {
+    Work(Work),
+    Step(Step),
+}
+
+impl Task {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Work(work) => work.len(),
+            Self::Step(step) => step.len,
+        }
+    }
+
+    pub fn bytes_moved(&self) -> usize {
+        match self {
+            Self::Work(work) => work.bytes_moved(),
+            Self::Step(step) => step.bytes_moved,
+        }
+    }
+
+    /// The room that it, or a copy of as many bytes, needs in each of a rig's buffers.
+    pub fn slot_bytes(&self) -> usize {
+        let copied = (self.bytes_moved() / 2).next_multiple_of(256);
+        if let Self::Work(work) = self { work.operand_bytes().max(copied) } else { copied }
+    }
 }
 
 /// The rows of about `len` elements, a power of two.
@@ -40,7 +73,8 @@ pub fn entries(len: usize, all_pairs: bool) -> Vec<Entry> {
             _ if from == to && group != Group::OtherPair => format!("{label} {from}"),
             _ => format!("{label} {from} to {to}"),
         };
-        entries.push(Entry { name, group, work: Work::new(op, from, to, view.clone()) });
+        let task = Task::Work(Work::new(op, from, to, view.clone()));
+        entries.push(Entry { name, group, elements: len, is_cut: false, task });
     };
 
     let flat = View::dense(&[len]);
@@ -86,30 +120,29 @@ pub fn entries(len: usize, all_pairs: bool) -> Vec<Entry> {
     add(Group::Layout, "nchw-nhwc c64", Op::Cast, BF16, BF16, &View::dense(&batch(64)).permuted(&[0, 2, 1]));
     add(Group::Layout, "row slice", Op::Cast, BF16, BF16, &View { strides: vec![2 * len / rows, 1], ..matrix.clone() });
 
-    add(Group::Fused, "fused scale-clip", Op::ScaleClipCast, F32, F8E4M3, &flat);
-    add(Group::Fused, "fused gelu", Op::Gelu, F32, F32, &flat);
-    add(Group::Fused, "fused a*b+row", Op::MulAddRow, BF16, BF16, &matrix);
-    add(Group::Fused, "fused silu(a)*b", Op::SiluMul, BF16, BF16, &flat);
+    add(Group::Fused, "fused scale-clip", Op::Formula(SCALE_CLIP), F32, F8E4M3, &flat);
+    add(Group::Fused, "fused gelu", Op::Formula(GELU), F32, F32, &flat);
+    add(Group::Fused, "fused a*b+row", Op::Formula(MUL_ADD_ROW), BF16, BF16, &matrix);
+    add(Group::Fused, "fused silu(a)*b", Op::Formula(SWIGLU), BF16, BF16, &flat);
 
-    for (label, scheme) in [
-        ("mxfp8", Scheme::MXFP8),
-        ("mxfp4", Scheme::MXFP4),
-        ("nvfp4", Scheme::NVFP4),
-        ("fp8 1x128", Scheme::fp8(F8E4M3, quant::Group::Block(128))),
-        ("fp8 128x128", Scheme::fp8(F8E4M3, quant::Group::Tile(128, 128))),
-        ("fp8 row", Scheme::fp8(F8E4M3, quant::Group::Row)),
-        ("fp8 tensor", Scheme::fp8(F8E4M3, quant::Group::Tensor)),
-    ] {
-        add(
-            Group::Quantize,
-            &format!("quantize bf16 to {label}"),
-            Op::Quantize(scheme),
-            BF16,
-            scheme.element(),
-            &matrix,
-        );
+    let quantizers = [
+        ("mxfp8", MXFP8),
+        ("mxfp4", MXFP4),
+        ("nvfp4", NVFP4),
+        ("fp8 1x128", FP8_BLOCKS),
+        ("fp8 128x128", FP8_TILES),
+        ("fp8 row", FP8_ROWS),
+        ("fp8 tensor", FP8_TENSOR),
+    ];
+    for (label, quantizer) in quantizers {
+        let label = format!("quantize bf16 to {label}");
+        add(Group::Quantize, &label, Op::Quantize(quantizer), BF16, quantizer.element(), &matrix);
     }
-    add(Group::Quantize, "dequantize mxfp8 to bf16", Op::Dequantize(Scheme::MXFP8), BF16, BF16, &matrix);
+    let transposed = matrix.permuted(&[1, 0]);
+    add(Group::Quantize, "quantize bf16^T to fp8 row", Op::Quantize(FP8_ROWS), BF16, F8E4M3, &transposed);
+    for (label, quantizer) in quantizers.into_iter().chain([("int4", INT4)]) {
+        add(Group::Quantize, &format!("dequantize {label} to bf16"), Op::Dequantize(quantizer), BF16, BF16, &matrix);
+    }
 
     let widths = WIDTHS.into_iter().filter(|&width| width <= 2 * len);
     let of_matrices = Reduction::OF_MATRICES.into_iter().flat_map(|how| widths.clone().map(move |width| (how, width)));

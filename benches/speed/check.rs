@@ -2,21 +2,37 @@
 
 use crate::Result;
 use crate::data::{Pattern, unpack};
+use crate::formulas::CLIP_BOUNDS;
 use crate::quantizers;
 use crate::reductions::{self, Reduction};
-use crate::work::{CLIP_BOUNDS, FUSED_LIMIT, FUSED_SCALE, Op, Work};
+use crate::work::{Op, STOCHASTIC, Work};
 use castiron::{DType, Dyn, Mode, Number, TensorView};
 use std::ops::Range;
 
 /// Parts of the output, by row-major index, and what they must hold.
 pub struct Sample {
     pub windows: Vec<Range<usize>>,
-    dtype: DType,
+    pub dtype: DType,
     /// The first input's element, and the right result.
     expected: Vec<(Number, Number)>,
-    /// The error allowed, as a share of the result or of `floor` if that is more. Zero asks for the same bits.
-    tolerance: f64,
-    floor: f64,
+    tolerance: Tolerance,
+}
+
+/// The error allowed: a share of the result, or of `floor` if that is more.
+#[derive(Clone, Copy)]
+pub struct Tolerance {
+    pub share: f64,
+    pub floor: f64,
+}
+
+impl Tolerance {
+    /// Asks for the same bits.
+    pub const NONE: Self = Self { share: 0.0, floor: 1.0 };
+
+    /// A few steps of a type.
+    pub fn of(dtype: DType) -> Self {
+        Self { share: if dtype == DType::F32 { 2e-6 } else { 1.0 / 64.0 }, floor: 1.0 }
+    }
 }
 
 pub fn float(number: Number) -> f64 {
@@ -41,38 +57,38 @@ fn windows(len: usize, window: usize) -> Vec<Range<usize>> {
 
 fn elementwise(work: &Work, pattern: &Pattern, index: usize) -> Number {
     let input = |which: usize| pattern.at(work.inputs[which].position(index));
-    // An operation on these types is exact in f64, or near enough that rounding twice is harmless.
-    let step = |value: f64| float(rounded(value, work.from));
-    let x = float(input(0));
     let result = match work.op {
         Op::Cast | Op::CastToNew | Op::Quantize(_) | Op::Dequantize(_) => return rounded(input(0), work.to),
-        Op::Clip => x.clamp(CLIP_BOUNDS[0].into(), CLIP_BOUNDS[1].into()),
-        Op::ScaleClipCast => step(x * f64::from(FUSED_SCALE)).clamp((-FUSED_LIMIT).into(), FUSED_LIMIT.into()),
-        Op::MulAddRow => step(x * float(input(1))) + float(input(2)),
-        Op::SiluMul => step(x / (1.0 + (-x).exp())) * float(input(1)),
-        Op::Gelu => x / 2.0 * libm::erfc(-x / std::f64::consts::SQRT_2),
+        Op::StochasticCast => {
+            return Number::from_bits(work.to, input(0).to_bits(work.to, STOCHASTIC.offset(index as u64)));
+        }
+        Op::Clip => float(input(0)).clamp(CLIP_BOUNDS[0].into(), CLIP_BOUNDS[1].into()),
+        Op::Formula(formula) => {
+            let inputs = Vec::from_iter((0..work.inputs.len()).map(input).map(float));
+            (formula.definition)(&inputs, &|value| float(rounded(value, work.from)))
+        }
         Op::Reduce(_) => unreachable!("it has a definition of its own"),
     };
     rounded(result, work.to)
 }
 
 impl Sample {
-    pub fn new(work: &Work, pattern: &Pattern) -> Self {
+    pub fn new(work: &Work, pattern: &Pattern) -> Result<Self> {
         Self::of_output(work, pattern, 0)
     }
 
-    pub fn of_output(work: &Work, pattern: &Pattern, output: usize) -> Self {
+    pub fn of_output(work: &Work, pattern: &Pattern, output: usize) -> Result<Self> {
         let first = (work.to, work.output.shape.clone());
         let (dtype, shape) = std::iter::once(first).chain(work.side_outputs()).nth(output).expect("the work has it");
         let len = shape.iter().product();
         // Each value of a reduced output takes a whole row or column to work out.
-        let windows = windows(len, if len < work.len() { 2 } else { 1024 });
+        let window = if len < work.len() { 2 } else { 1024 };
         let mut reduction = match work.op {
             Op::Reduce(reduction) => Some(reductions::Definition::new(reduction, work, pattern)),
             _ => None,
         };
         let mut quantizer = match work.op {
-            Op::Quantize(scheme) | Op::Dequantize(scheme) => Some(quantizers::Definition::new(scheme, work, pattern)),
+            Op::Quantize(which) | Op::Dequantize(which) => Some(quantizers::Definition::new(which, work, pattern)?),
             _ => None,
         };
         let expect = |index| {
@@ -86,13 +102,24 @@ impl Sample {
             };
             (pattern.at(work.inputs[0].position(index)), right)
         };
-        let (tolerance, floor) = match work.op {
-            Op::Gelu => (2e-6, 1.0),
-            Op::SiluMul => (1.0 / 64.0, 1.0),
-            Op::Reduce(Reduction::Softmax) => (1.0 / 64.0, 1e-37),
-            _ => (0.0, 1.0),
+        let tolerance = match work.op {
+            Op::Formula(formula) if !formula.is_exact => Tolerance::of(dtype),
+            Op::Reduce(Reduction::Softmax) => Tolerance { floor: 1e-37, ..Tolerance::of(dtype) },
+            _ => Tolerance::NONE,
         };
-        Self { expected: windows.iter().cloned().flatten().map(expect).collect(), windows, dtype, tolerance, floor }
+        Ok(Self::of(dtype, len, window, tolerance, expect))
+    }
+
+    /// Of any output. `expect` gives the first input's element and the right result at an index.
+    pub fn of(
+        dtype: DType,
+        len: usize,
+        window: usize,
+        tolerance: Tolerance,
+        expect: impl FnMut(usize) -> (Number, Number),
+    ) -> Self {
+        let windows = windows(len, window);
+        Self { expected: windows.iter().cloned().flatten().map(expect).collect(), windows, dtype, tolerance }
     }
 
     /// Fails unless castiron's row-major result is right in every window.
@@ -110,11 +137,12 @@ impl Sample {
         if found.len() != self.expected.len() {
             return Some(format!("gave {} values for {}", found.len(), self.expected.len()));
         }
+        let Tolerance { share, floor } = self.tolerance;
         let agrees = |right: Number, bits: u64| {
             let value = Number::from_bits(self.dtype, bits);
             bits == right.to_bits(self.dtype, Mode::new())
                 || value.is_nan() && right.is_nan()
-                || (float(value) - float(right)).abs() < self.tolerance * float(right).abs().max(self.floor)
+                || (float(value) - float(right)).abs() < share * float(right).abs().max(floor)
         };
         let mut wrong = self.expected.iter().zip(found).filter(|&(&(_, right), &bits)| !agrees(right, bits));
         let (&(input, right), &bits) = wrong.next()?;

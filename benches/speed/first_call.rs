@@ -1,16 +1,16 @@
 //! The wait for a process's first cast, which on a GPU loads the compiler and compiles, or reads the disk cache.
 
 use crate::options::Options;
-use crate::record::{Group, Kind, Row, Section};
+use crate::record::{Group, Kind, Row};
 use crate::rig::Rig;
 use crate::timing::Spread;
-use crate::{Result, report};
+use crate::{Result, report::Journal};
 use castiron::{Device, Tensor, bf16};
 use std::{ffi::OsStr, process::Command, time::Instant};
 
 const LEN: usize = 1024;
 
-pub fn run(rig: &dyn Rig, options: &Options, section: &mut Section) -> Result<()> {
+pub fn run(rig: &dyn Rig, options: &Options, journal: &mut Journal<'_>) -> Result<()> {
     let cache = tempfile::tempdir()?;
     let rows = [("first call", OsStr::new("off")), ("first call, disk cache", cache.path().as_os_str())];
     let count = match rig.kind() {
@@ -24,7 +24,7 @@ pub fn run(rig: &dyn Rig, options: &Options, section: &mut Section) -> Result<()
         let samples: Result<Vec<_>> = (0..processes).map(|_| in_new_process(rig.device(), cache)).collect();
         let timed = samples.as_ref().ok().filter(|_| rig.is_timed(options));
         row.seconds = timed.map(|samples| Spread::of(samples[1..].iter().copied()));
-        report::add(section, row, samples.map(drop));
+        journal.add(row, samples.map(drop))?;
     }
     Ok(())
 }

@@ -22,13 +22,12 @@ impl<'a> Job<'a> {
     pub fn new(rig: &mut dyn Rig, work: &'a Work, rotation: &Rotation) -> Result<Self> {
         let [source, _] = rig.buffers()?;
         let of_slot = |slot| -> Result<_> {
-            Ok(match work.op {
-                Op::Quantize(scheme) => Some(Quantized::zeros(scheme, &work.output.shape, source.device())?),
-                Op::Dequantize(scheme) => {
-                    Some(work.inputs_in(&source.view(), slot * rotation.slot_bytes)?[0].quantize(scheme)?)
-                }
-                _ => None,
-            })
+            let (Op::Quantize(quantizer) | Op::Dequantize(quantizer)) = work.op else { return Ok(None) };
+            let mut quantized = quantizer.zeros(work.shape(), source.device())?;
+            if let Op::Dequantize(_) = work.op {
+                work.inputs_in(&source.view(), slot * rotation.slot_bytes)?[0].quantize_into(&mut quantized)?;
+            }
+            Ok(Some(quantized))
         };
         let quantized = (0..rotation.slots).map(of_slot).filter_map(Result::transpose).collect::<Result<_>>()?;
         let allocate = |(dtype, shape): (DType, Vec<usize>)| {
@@ -59,7 +58,9 @@ impl<'a> Job<'a> {
                     drop(result.take());
                     result = Some(inputs[0].cast_to(work.to, Mode::new())?);
                 }
-                Op::Quantize(_) => inputs[0].quantize_into(&mut self.quantized[start / self.slot_bytes])?,
+                Op::Quantize(quantizer) => {
+                    quantizer.source(&inputs).quantize_into(&mut self.quantized[start / self.slot_bytes])?
+                }
                 Op::Dequantize(_) => self.quantized[start / self.slot_bytes].dequantize_into(&mut outputs[0])?,
                 _ => self.program.run_into(&inputs, &mut outputs)?,
             }
@@ -73,15 +74,15 @@ impl<'a> Job<'a> {
         Expr::scalar(0xa5u8).eval_into(&mut target.slice(0, ..self.slot_bytes)?)?;
         match (self.call(rig, 0, 1)?, self.work.op) {
             (Some(result), _) => sample.check(&result),
-            (_, Op::Quantize(scheme)) => {
+            (_, Op::Quantize(quantizer)) => {
                 sample.check(self.quantized[0].elements())?;
                 // The scales show in the values that the elements stand for.
-                let decoding = Work { op: Op::Dequantize(scheme), to: DType::F32, ..self.work.clone() };
-                Sample::new(&decoding, pattern).check(&self.quantized[0].dequantize_to(DType::F32, Mode::new())?)
+                let decoding = Work { op: Op::Dequantize(quantizer), to: DType::F32, ..self.work.clone() };
+                Sample::new(&decoding, pattern)?.check(&self.quantized[0].dequantize_to(DType::F32, Mode::new())?)
             }
             _ => {
                 for (output, side) in (1..).zip(&self.sides[0]) {
-                    Sample::of_output(self.work, pattern, output).check(side)?;
+                    Sample::of_output(self.work, pattern, output)?.check(side)?;
                 }
                 rig.buffers().and_then(|[_, target]| sample.check(&self.work.output_in(target, 0)?.view()))
             }

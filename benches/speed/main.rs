@@ -2,19 +2,24 @@
 
 mod catalogue;
 mod check;
+mod counts;
 mod data;
 mod first_call;
+mod formulas;
 mod job;
 #[cfg(feature = "cuda")]
 mod launch;
 mod options;
 mod pairs;
 mod peers;
+mod python;
 mod quantizers;
 mod record;
 mod reductions;
 mod report;
 mod rig;
+mod shapes;
+mod steps;
 mod sweep;
 mod targets;
 mod throughput;
@@ -25,6 +30,7 @@ mod work;
 
 use options::Options;
 use record::{Run, Section};
+use report::Journal;
 use rig::Rig;
 use std::process::ExitCode;
 
@@ -54,8 +60,8 @@ fn run(options: &Options) -> Result<()> {
     if let Some(device) = &options.first_call {
         return first_call::serve(device);
     }
-    if let Some(part) = options.compiling_part {
-        return pairs::compile_part(part, options);
+    if options.only_compiles {
+        return pairs::compile_part(options);
     }
     #[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
     if !options.only_checks {
@@ -68,8 +74,12 @@ fn run(options: &Options) -> Result<()> {
     for file in &options.from {
         run.absorb(Run::read(file)?);
     }
+    run.sections.iter_mut().for_each(targets::judge_again);
     if options.from.is_empty() {
-        rig::for_each(options, |rig| measure(rig, options).map(|section| run.sections.push(section)))?;
+        rig::for_each(options, |rig| {
+            let section = Section::new(rig, options);
+            measure(rig, options, &mut Journal::new(&mut run, section, options))
+        })?;
     }
     report::publish(&run, options)?;
     match run.rows().filter(|row| row.failure.is_some()).count() {
@@ -94,14 +104,16 @@ fn restart_with_streaming_memcpy() -> Result<()> {
     Err(command.args(env::args_os().skip(1)).env("GLIBC_TUNABLES", settings.trim_end_matches(':')).exec().into())
 }
 
-fn measure(rig: &mut dyn Rig, options: &Options) -> Result<Section> {
-    let mut section = Section::new(rig, options);
-    throughput::run(rig, options, &mut section)?;
+fn measure(rig: &mut dyn Rig, options: &Options, journal: &mut Journal<'_>) -> Result<()> {
+    throughput::run(rig, options, journal)?;
+    if options.part.is_some() || options.counts {
+        return Ok(());
+    }
     #[cfg(feature = "cuda")]
     if rig.device().is_cuda() {
-        transfer::run(rig, options, &mut section);
-        launch::run(rig, options, &mut section);
+        transfer::run(rig, options, journal)?;
+        launch::run(rig, options, journal)?;
     }
-    first_call::run(rig, options, &mut section)?;
-    Ok(section)
+    python::run(rig, options, journal)?;
+    first_call::run(rig, options, journal)
 }

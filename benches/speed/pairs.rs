@@ -2,7 +2,7 @@
 //! measure. It takes processes, because threads that call NVRTC wait for each other.
 
 use crate::Result;
-use crate::catalogue::{Entry, entries};
+use crate::catalogue::{Entry, Task, entries};
 use crate::options::Options;
 use crate::record::Group;
 use castiron::{Device, TensorSpec};
@@ -17,16 +17,18 @@ pub fn compile_all(device: &Device, options: &Options) -> Result<()> {
     let start = |part: usize| {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(options.args_without(&["--device"])).args(["--bench", "--device", &device.to_string()]);
-        command.args(["--compile-part", &part.to_string(), &parts.to_string()]).spawn()
+        command.args(["--compile", "--part", &format!("{part}/{parts}")]).spawn()
     };
     let children: Vec<Child> = (0..parts).map(start).collect::<Result<_, _>>()?;
     Ok(children.into_iter().try_for_each(|mut child| child.wait().map(drop))?)
 }
 
-pub fn compile_part((part, parts): (usize, usize), options: &Options) -> Result<()> {
-    let device: Device = options.devices.iter().flatten().next().ok_or("--compile-part needs --device")?.parse()?;
+pub fn compile_part(options: &Options) -> Result<()> {
+    let device: Device = options.devices.iter().flatten().next().ok_or("--compile needs --device")?.parse()?;
+    let (part, parts) = options.part.unwrap_or((0, 1));
     let is_wanted = |entry: &Entry| entry.group == Group::OtherPair && options.selects(&entry.name);
-    for Entry { work, .. } in entries(1 << 20, true).into_iter().filter(is_wanted).skip(part).step_by(parts.max(1)) {
+    for Entry { task, .. } in entries(1 << 20, true).into_iter().filter(is_wanted).skip(part).step_by(parts) {
+        let Task::Work(work) = task else { continue };
         work.program()?.prepare(&device, &[TensorSpec::new(work.from, [work.len()])?], None)?;
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! What a run found. results.json is a `Run`.
 
 use crate::Result;
+use crate::counts::Counts;
 use crate::options::Options;
 use crate::rig::Rig;
 use crate::timing::Spread;
@@ -23,6 +24,9 @@ pub struct Section {
     /// The commit that was measured, if that is known.
     #[serde(default)]
     pub revision: Option<String>,
+    /// The host's, which share a transfer.
+    #[serde(default)]
+    pub cores: usize,
     pub commands: Vec<String>,
     /// The peers that ran, with their versions.
     pub peers: Vec<String>,
@@ -53,8 +57,23 @@ pub enum Group {
     Reduce,
     /// A cast that only `--all-pairs` measures.
     OtherPair,
+    Model,
+    Hptt,
+    /// A transformer's work on a large batch.
+    Layer,
+    /// The same on up to 256 tokens, in the cache.
+    SmallLayer,
+    /// AdamW on all of a model's tensors.
+    List,
     Transfer,
     Latency,
+}
+
+impl Group {
+    /// On CUDA these rows are timed as replays of a graph. Only PyTorch runs beside them.
+    pub fn has_given_shapes(self) -> bool {
+        matches!(self, Self::Model | Self::Hptt | Self::Layer | Self::SmallLayer | Self::List)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +82,9 @@ pub struct Row {
     pub group: Group,
     /// The size asked for. Shapes that cannot have it exactly come near it.
     pub elements: usize,
+    /// It is smaller than its given shape, so no target applies.
+    #[serde(default)]
+    pub is_cut: bool,
     /// Read and written by one call.
     pub bytes: usize,
     /// A wrong result or an error.
@@ -73,6 +95,8 @@ pub struct Row {
     pub baseline: Option<Rival>,
     pub peers: Vec<Peer>,
     pub targets: Vec<Verdict>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counts: Option<Counts>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -93,6 +117,9 @@ pub struct Peer {
 #[derive(Serialize, Deserialize)]
 pub struct Verdict {
     pub target: String,
+    /// In the target's units.
+    #[serde(default)]
+    pub found: f64,
     pub is_met: bool,
 }
 
@@ -101,14 +128,35 @@ impl Run {
         Self { version: env!("CARGO_PKG_VERSION").into(), sections: Vec::new() }
     }
 
-    pub fn read(file: &Path) -> Result<Self> {
-        let read = || -> Result<Self> { Ok(serde_json::from_slice(&std::fs::read(file)?)?) };
-        read().map_err(|error| format!("{}: {error}", file.display()).into())
+    /// Of a results.json, or of all that lie in a folder and below it.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || -> Result<Self> {
+            if !path.is_dir() {
+                return Ok(serde_json::from_slice(&std::fs::read(path)?)?);
+            }
+            let mut paths = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+            paths.retain(|path| path.is_dir() || path.ends_with("results.json"));
+            paths.sort();
+            let mut run = Self::empty();
+            paths.iter().try_for_each(|path| Self::read(path).map(|other| run.absorb(other)))?;
+            Ok(run)
+        };
+        read().map_err(|error| format!("{}: {error}", path.display()).into())
     }
 
-    /// Adds another run's devices, and the rows that this one lacks.
+    /// Replaces the folder's results.json in one step.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let save = || -> Result<()> {
+            std::fs::create_dir_all(folder)?;
+            std::fs::write(folder.join("results.new"), serde_json::to_string_pretty(self)?)?;
+            Ok(std::fs::rename(folder.join("results.new"), folder.join("results.json"))?)
+        };
+        save().map_err(|error| format!("{}: {error}", folder.display()).into())
+    }
+
+    /// Adds another run's devices and rows. Of a row that both have, it keeps a failure, or else the one with more peers.
     pub fn absorb(&mut self, other: Self) {
-        for mut new in other.sections {
+        for new in other.sections {
             let is_same = |old: &&mut Section| {
                 (&old.device, &old.hardware, &old.revision) == (&new.device, &new.hardware, &new.revision)
             };
@@ -116,9 +164,18 @@ impl Run {
                 self.sections.push(new);
                 continue;
             };
-            new.rows.retain(|row| old.row(&row.name, row.elements).is_none());
-            old.rows.extend(new.rows);
-            old.commands.extend(new.commands);
+            let worth = |row: &Row| (row.failure.is_some(), row.seconds.is_some(), row.ranked_peers().len());
+            for row in new.rows {
+                match old.rows.iter_mut().find(|known| (&known.name, known.elements) == (&row.name, row.elements)) {
+                    Some(known) if worth(&row) > worth(known) => *known = row,
+                    Some(_) => {}
+                    None => old.rows.push(row),
+                }
+            }
+            for (known, mut others) in [(&mut old.commands, new.commands), (&mut old.peers, new.peers)] {
+                others.retain(|other| !known.contains(other));
+                known.extend(others);
+            }
         }
     }
 
@@ -139,8 +196,9 @@ fn revision() -> Option<String> {
 
 impl Section {
     pub fn new(rig: &dyn Rig, options: &Options) -> Self {
-        let quoted =
-            |arg: &String| if arg.contains([' ', '$', '*', '(']) { format!(" '{arg}'") } else { format!(" {arg}") };
+        let quoted = |arg: &String| {
+            if arg.contains([' ', '$', '^', '*', '(']) { format!(" '{arg}'") } else { format!(" {arg}") }
+        };
         let args: String = options.args_without(&["--out", "--page"]).iter().map(quoted).collect();
         let tuning = std::env::var("CASTIRON_TUNE").map_or(String::new(), |tuning| format!("CASTIRON_TUNE={tuning} "));
         let caveats = [
@@ -153,6 +211,7 @@ impl Section {
             kind: rig.kind(),
             hardware: rig.hardware(),
             revision: revision(),
+            cores: rayon::current_num_threads(),
             commands: vec![format!("{tuning}cargo bench{}{args}", if args.is_empty() { "" } else { " --" })],
             peers: Vec::new(),
             notes: caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1.into()).collect(),
@@ -162,6 +221,20 @@ impl Section {
 
     pub fn row(&self, name: &str, elements: usize) -> Option<&Row> {
         self.rows.iter().find(|row| row.name == name && row.elements == elements)
+    }
+
+    pub fn has_targets(&self) -> bool {
+        self.kind != Kind::Portable
+    }
+
+    pub fn title(&self) -> &str {
+        match self.device_kind() {
+            "cuda" => "CUDA",
+            "cpu-one" => "CPU, one thread",
+            "cpu-all" => "CPU, all threads",
+            "opencl" => "OpenCL",
+            other => other,
+        }
     }
 
     /// The device's name without its index.
@@ -180,7 +253,19 @@ impl Peer {
 impl Row {
     pub fn new(name: &str, group: Group, elements: usize, bytes: usize) -> Self {
         let (peers, targets) = (Vec::new(), Vec::new());
-        Self { name: name.into(), group, elements, bytes, failure: None, seconds: None, baseline: None, peers, targets }
+        Self {
+            name: name.into(),
+            group,
+            elements,
+            is_cut: false,
+            bytes,
+            failure: None,
+            seconds: None,
+            baseline: None,
+            peers,
+            targets,
+            counts: None,
+        }
     }
 
     /// Records the samples of castiron, then of the baseline, then of each peer.
@@ -203,6 +288,11 @@ impl Row {
     /// castiron's speed over the plain copy's.
     pub fn ratio(&self) -> Option<f64> {
         self.baseline.map(|baseline| baseline.speedup.median)
+    }
+
+    /// castiron's speed over a library's.
+    pub fn over(&self, library: &str) -> Option<f64> {
+        Some(self.peers.iter().find(|peer| peer.library == library)?.timing?.speedup.median)
     }
 
     /// The timed peers, fastest first.

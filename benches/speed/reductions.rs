@@ -1,13 +1,13 @@
 //! The work that reduces: norms, softmax and sums of a `bf16` matrix. Each as an expression, and by its definition.
 
 use crate::check::{float, rounded};
-use crate::data::{PERIOD, Pattern};
+use crate::data::Pattern;
 use crate::work::Work;
-use castiron::{DType, Dyn, Expr, F8E4M3, bf16};
+use castiron::{DType, Dyn, Expr, F8E4M3, bf16, nn};
 use std::collections::HashMap;
 
-const EPSILON: f32 = 1e-5;
-const LARGEST_FP8: f32 = 448.0;
+pub const EPSILON: f32 = 1e-5;
+pub const LARGEST_FP8: f32 = 448.0;
 
 /// From a head's width to a vocabulary's.
 pub const WIDTHS: [usize; 5] = [128, 1024, 4096, 16_384, 128_256];
@@ -79,21 +79,17 @@ impl Reduction {
     pub fn outputs(self) -> Vec<Expr<'static, Dyn>> {
         let input = Expr::<bf16>::input;
         let wide = |index| input(index).cast::<f32>();
-        let normalized = |x: Expr<'static, f32>| x.clone() * ((x.clone() * x).mean(1) + EPSILON).rsqrt();
         let result = match self {
-            RmsNorm => normalized(wide(0)) * wide(1),
+            RmsNorm => nn::rms_norm(wide(0), input(1), EPSILON.into()),
             AddRmsNormFp8 => {
                 let sum = input(0) + input(1);
-                let y = normalized(sum.cast()) * wide(2);
+                let y = nn::rms_norm(sum.cast::<f32>(), input(2), EPSILON.into());
                 let scale = y.amax(1) / LARGEST_FP8;
                 let fp8 = (y * (Expr::scalar(1.0) / &scale)).cast::<F8E4M3>();
                 return vec![fp8.into_dyn(), sum.into_dyn(), scale.into_dyn()];
             }
-            LayerNorm => normalized(wide(0) - wide(0).mean(1)) * wide(1) + wide(2),
-            Softmax => {
-                let powers = (wide(0) - wide(0).max(1)).exp();
-                powers.clone() * (Expr::scalar(1.0) / powers.sum(1))
-            }
+            LayerNorm => nn::layer_norm(wide(0), input(1), input(2), EPSILON.into()),
+            Softmax => nn::softmax(wide(0), 1),
             RowSum => wide(0).sum(1),
             ColumnSum => wide(0).sum(0),
             TensorNorm => (wide(0) * wide(0)).sum(..).sqrt(),
@@ -113,11 +109,11 @@ fn tree_sum(first: usize, len: usize, term: &(impl Fn(usize) -> f32 + Sync)) -> 
     left + right
 }
 
-fn sum(terms: &[f32]) -> f32 {
+pub fn sum(terms: &[f32]) -> f32 {
     tree_sum(0, terms.len(), &|index| terms[index])
 }
 
-fn normalized(x: Vec<f32>) -> impl Iterator<Item = f32> {
+pub fn normalized(x: Vec<f32>) -> impl Iterator<Item = f32> {
     let factor = 1.0 / (tree_sum(0, x.len(), &|index| x[index] * x[index]) / x.len() as f32 + EPSILON).sqrt();
     x.into_iter().map(move |x| x * factor)
 }
@@ -126,20 +122,20 @@ fn normalized(x: Vec<f32>) -> impl Iterator<Item = f32> {
 pub struct Definition<'a> {
     reduction: Reduction,
     work: &'a Work,
-    values: Vec<f32>,
+    pattern: &'a Pattern,
     rows: HashMap<usize, Vec<Vec<f32>>>,
 }
 
 impl<'a> Definition<'a> {
-    pub fn new(reduction: Reduction, work: &'a Work, pattern: &Pattern) -> Self {
-        let values = (0..PERIOD).map(|position| float(pattern.at(position)) as f32).collect();
-        Self { reduction, work, values, rows: HashMap::new() }
+    pub fn new(reduction: Reduction, work: &'a Work, pattern: &'a Pattern) -> Self {
+        Self { reduction, work, pattern, rows: HashMap::new() }
     }
 
     /// An output's element, by its row-major index.
     pub fn at(&mut self, output: usize, index: usize) -> f32 {
         let (rows, width) = (self.work.shape()[0], self.work.shape()[1]);
-        let x = |position: usize| self.values[position % PERIOD];
+        let pattern = self.pattern;
+        let x = |position: usize| pattern.value(position);
         match self.reduction {
             RowSum => tree_sum(index * width, width, &x),
             ColumnSum => tree_sum(0, rows, &|row| x(row * width + index)),
@@ -160,7 +156,7 @@ impl<'a> Definition<'a> {
         let width = self.work.shape()[1];
         let input = |which: usize| {
             let start = self.work.inputs[which].position(row * width);
-            (start..start + width).map(|position| self.values[position % PERIOD])
+            (start..start + width).map(|position| self.pattern.value(position))
         };
         let x = Vec::from_iter(input(0));
         vec![match self.reduction {

@@ -1,24 +1,30 @@
 //! Runs the catalogue on one rig: check, then time against the plain copy and the peers.
 
-use crate::catalogue::{Entry, entries};
+use crate::catalogue::{self, Entry, Task};
 use crate::check::Sample;
+use crate::counts::Counts;
 use crate::data::{self, Pattern};
 use crate::job::Job;
 use crate::options::{Options, size_name};
 use crate::peers::Peers;
-use crate::record::{Group, Kind, Row, Section};
+use crate::record::{Group, Kind, Row};
+use crate::report::{self, Journal};
 use crate::rig::{Rig, Rotation};
+use crate::steps::StepJob;
 use crate::targets::{CPU_IN_CACHE, CPU_LARGE, CUDA_LARGE};
-use crate::work::Work;
-use crate::{Result, pairs, report, timing};
+use crate::{Result, pairs, shapes, timing};
 use castiron::{DType, Error};
 use std::collections::HashMap;
+
+/// Large enough for the loops that large tensors get, and small enough for the simulator.
+const COUNTED: usize = 4 << 20;
 
 /// The sizes to run, each with the only group that it is for, if any.
 fn sizes(rig: &dyn Rig, options: &Options) -> Vec<(usize, Option<Group>)> {
     match (&options.sizes, rig.kind()) {
         (Some(sizes), _) => sizes.iter().map(|&len| (len, None)).collect(),
-        _ if !rig.is_timed(options) => vec![(64 << 10, None)],
+        _ if options.counts => vec![(COUNTED, None)],
+        _ if !rig.is_timed(options) && !options.checks_full_sizes => vec![(64 << 10, None)],
         (_, Kind::Cpu) if rig.threads() > 1 => vec![(CPU_LARGE, None)],
         (_, Kind::Cpu) => vec![(CPU_LARGE, None), (CPU_IN_CACHE, Some(Group::Cast))],
         (_, Kind::Cuda) => vec![(CUDA_LARGE, None), (4 << 20, Some(Group::Cast))],
@@ -26,31 +32,58 @@ fn sizes(rig: &dyn Rig, options: &Options) -> Vec<(usize, Option<Group>)> {
     }
 }
 
-pub fn run(rig: &mut dyn Rig, options: &Options, section: &mut Section) -> Result<()> {
-    if options.all_pairs && rig.kind() == Kind::Cuda {
+/// The rows that the options select. Those that matter most on a GPU come first, in case its time runs out.
+fn entries(rig: &dyn Rig, options: &Options) -> Vec<Entry> {
+    let sizes = sizes(rig, options);
+    let is_timed = rig.is_timed(options) || options.checks_full_sizes;
+    let limit = match (&options.sizes, rig.kind()) {
+        (None, Kind::Cuda) if is_timed => usize::MAX,
+        _ => sizes.iter().map(|size| size.0).max().unwrap_or(0),
+    };
+    let of_size = |(len, only): (usize, Option<Group>)| {
+        let entries = catalogue::entries(len, options.all_pairs).into_iter();
+        entries.filter(move |entry| only.is_none_or(|only| only == entry.group))
+    };
+    let is_default = |entry: &Entry| match rig.kind() {
+        // Few tokens are bound by latency, of which counts say nothing.
+        Kind::Cuda => !(options.counts && entry.group == Group::SmallLayer),
+        Kind::Cpu => !is_timed || !(entry.is_cut || matches!(entry.group, Group::Model | Group::Hptt)),
+        Kind::Portable => !entry.group.has_given_shapes(),
+    };
+    let given = shapes::models(limit).into_iter().chain(shapes::layers(limit));
+    let all = given.chain(sizes.into_iter().flat_map(of_size)).chain(shapes::hptt(limit));
+    let selected = all.filter(|entry| options.selects(&entry.name) && (options.has_filters() || is_default(entry)));
+    let (part, parts) = options.part.unwrap_or((0, 1));
+    selected.skip(part).step_by(parts).collect()
+}
+
+pub fn run(rig: &mut dyn Rig, options: &Options, journal: &mut Journal<'_>) -> Result<()> {
+    if options.counts && !rig.is_simulated() {
+        return Err(format!("--count needs the simulator, not {}; run scripts/count-kernels", rig.hardware()).into());
+    }
+    if options.all_pairs && rig.kind() == Kind::Cuda && options.part.is_none() {
         pairs::compile_all(rig.device(), options)?;
     }
-    let peers = Peers::find(rig, options, section)?;
-    report::print_heading(section);
+    let (kind, peers) = (rig.kind(), Peers::find(rig, options, journal.section())?);
+    report::print_heading(journal.section(), options.counts);
     let mut bench = Bench { rig, options, peers, patterns: HashMap::new(), filled: None, capacity: 0 };
-    for (len, only) in sizes(bench.rig, options) {
-        let mut entries = entries(len, options.all_pairs);
-        entries.retain(|entry| options.selects(&entry.name) && only.is_none_or(|only| only == entry.group));
-        for Entry { name, group, work } in entries {
-            let mut row = Row::new(&name, group, len, work.bytes_moved());
-            let outcome = bench.measure(&work, &mut row);
-            let is_excuse = |error: &&Error| match error {
-                Error::Unsupported { .. } => section.kind == Kind::Portable,
-                _ => matches!(error, Error::OutOfMemory { .. }),
-            };
-            match outcome.as_ref().err().and_then(|error| error.downcast_ref()).filter(is_excuse) {
-                Some(why) => report::note(section, format!("left out {name} at {}: {why}", size_name(len))),
-                None => report::add(section, row, outcome),
-            }
+    for Entry { name, group, elements, is_cut, task } in entries(bench.rig, options) {
+        let mut row = Row { is_cut, ..Row::new(&name, group, elements, task.bytes_moved()) };
+        let outcome = bench.measure(&task, &mut row);
+        let is_excuse = |error: &&Error| match error {
+            Error::Unsupported { .. } => kind == Kind::Portable,
+            _ => matches!(error, Error::OutOfMemory { .. }),
+        };
+        match outcome.as_ref().err().and_then(|error| error.downcast_ref()).filter(is_excuse) {
+            Some(why) => journal.note(format!("left out {name} at {}: {why}", size_name(elements))),
+            None => journal.add(row, outcome)?,
         }
     }
     Ok(())
 }
+
+/// Does the work in the slot that starts at a byte, so many times.
+type Call<'a> = &'a mut dyn FnMut(&mut dyn Rig, usize, usize) -> Result<()>;
 
 struct Bench<'a> {
     rig: &'a mut dyn Rig,
@@ -63,18 +96,63 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    fn measure(&mut self, work: &Work, row: &mut Row) -> Result<()> {
+    fn measure(&mut self, task: &Task, row: &mut Row) -> Result<()> {
+        let cache_bytes = match row.group {
+            Group::SmallLayer => 0,
+            _ if self.options.counts => 0,
+            _ if self.rig.is_timed(self.options) => self.rig.cache_bytes(),
+            // A check needs only enough slots to prove the rotation.
+            _ => self.rig.cache_bytes().min(row.bytes / 2),
+        };
+        let rotation = Rotation::new(task, cache_bytes);
+        self.fill(if let Task::Work(work) = task { work.from } else { DType::BF16 }, rotation.bytes())?;
+        match task {
+            Task::Work(work) => {
+                let pattern = &self.patterns[&work.from];
+                let (mut job, sample) = (Job::new(self.rig, work, &rotation)?, Sample::new(work, pattern)?);
+                job.check(self.rig, pattern, &sample)?;
+                if row.group != Group::OtherPair || self.options.names_peers() {
+                    row.peers = self.peers.set_up(row.group, work, &rotation, pattern, &sample)?;
+                }
+                self.time(row, rotation, &mut |rig, start, repeats| job.call(rig, start, repeats).map(drop))
+            }
+            Task::Step(step) => {
+                let mut job = StepJob::new(self.rig.device(), step, rotation.slots)?;
+                let (sample, slot_bytes) = (job.check()?, rotation.slot_bytes);
+                row.peers = self.peers.set_up_step(row.group, step, &rotation, &job.patterns, &sample)?;
+                self.time(row, rotation, &mut |_, start, repeats| job.call(start / slot_bytes, repeats))
+            }
+        }
+    }
+
+    fn time(&mut self, row: &mut Row, mut rotation: Rotation, call: Call<'_>) -> Result<()> {
         let seconds = self.rig.is_timed(self.options).then_some(self.options.seconds);
-        // A check needs only enough slots to prove the rotation.
-        let cache_bytes =
-            self.rig.cache_bytes().min(if seconds.is_some() { usize::MAX } else { work.bytes_moved() / 2 });
-        let mut rotation = Rotation::new(work, cache_bytes);
-        self.fill(work.from, rotation.bytes())?;
-        let (rig, pattern) = (&mut *self.rig, &self.patterns[&work.from]);
-        let (mut job, sample) = (Job::new(rig, work, &rotation)?, Sample::new(work, pattern));
-        job.check(rig, pattern, &sample)?;
-        if row.group != Group::OtherPair || self.options.names_peers() {
-            row.peers = self.peers.set_up(work, &rotation, pattern, &sample)?;
+        if self.options.counts {
+            let device = self.rig.device().clone();
+            row.counts = Some(Counts::of(&device, row.bytes, || call(self.rig, 0, 1))?);
+            return Ok(());
+        }
+        // Enough calls to hide a graph's own launch, and a whole number of turns.
+        let graph_calls = match row.group {
+            _ if seconds.is_none() => 1,
+            Group::SmallLayer => 64,
+            _ => 8usize.next_multiple_of(rotation.slots),
+        };
+        let copied = row.bytes / 2;
+        let mut run = |rig: &mut dyn Rig, who: usize, calls: usize| {
+            rotation.take(calls).try_for_each(|(start, repeats)| match who {
+                0 => call(rig, start, repeats),
+                _ => rig.copy(start..start + copied, repeats),
+            })
+        };
+        // A large copy needs no graph to keep the GPU busy, and the driver may copy in another way in one.
+        let captured = usize::from(row.group.has_given_shapes()) + usize::from(row.group == Group::SmallLayer);
+        let mut graphs = Vec::new();
+        for who in 0..captured {
+            graphs.extend(self.rig.capture(&mut |rig| run(rig, who, graph_calls))?);
+        }
+        if !graphs.is_empty() {
+            row.peers.retain(|peer| self.peers.capture(&peer.library, graph_calls));
         }
 
         let libraries: Vec<_> = row.peers.iter().map(|peer| peer.library.clone()).collect();
@@ -82,14 +160,13 @@ impl Bench<'_> {
             if who >= 2 {
                 return self.peers.time(&libraries[who - 2], calls);
             }
-            rig.start_clock()?;
-            for (start, repeats) in rotation.take(calls) {
-                match who {
-                    0 => drop(job.call(rig, start, repeats)?),
-                    _ => rig.copy(start..start + work.bytes_moved() / 2, repeats)?,
-                }
-            }
-            rig.stop_clock()
+            self.rig.start_clock()?;
+            let Some(replay) = graphs.get(who) else {
+                return run(self.rig, who, calls).and_then(|()| self.rig.stop_clock());
+            };
+            let replays = calls.div_ceil(graph_calls);
+            (0..replays).try_for_each(|_| replay())?;
+            Ok(self.rig.stop_clock()? * calls as f64 / (replays * graph_calls) as f64)
         })
     }
 

@@ -3,10 +3,10 @@
 use crate::check::Sample;
 use crate::data::{self, Pattern};
 use crate::options::Options;
-use crate::record::{Group, Row, Section};
+use crate::record::{Group, Row};
 use crate::rig::Rig;
 use crate::work::{Op, View, Work, bytes_of};
-use crate::{Result, report, timing};
+use crate::{Result, report::Journal, timing};
 use castiron::{DType, Device, Mode, Order, Tensor};
 use std::time::Instant;
 
@@ -28,7 +28,7 @@ const ROWS: [(&str, Origin, DType, DType); 5] = [
 /// The bus is the limit long before this size, and a larger one would pin gigabytes.
 const LONGEST: usize = 64 << 20;
 
-pub fn run(rig: &dyn Rig, options: &Options, section: &mut Section) {
+pub fn run(rig: &dyn Rig, options: &Options, journal: &mut Journal<'_>) -> Result<()> {
     let is_timed = rig.is_timed(options);
     let default = [if is_timed { LONGEST } else { 64 << 10 }];
     for &len in options.sizes.as_deref().unwrap_or(&default).iter().filter(|&&len| len <= LONGEST) {
@@ -37,9 +37,10 @@ pub fn run(rig: &dyn Rig, options: &Options, section: &mut Section) {
             let mut row = Row::new(name, Group::Transfer, len, bytes_of(from, len).min(bytes_of(to, len)));
             let work = Work::new(Op::Cast, from, to, View::dense(&[len]));
             let outcome = measure(rig.device(), &work, origin, &mut row, is_timed.then_some(options.seconds));
-            report::add(section, row, outcome);
+            journal.add(row, outcome)?;
         }
     }
+    Ok(())
 }
 
 fn measure(gpu: &Device, work: &Work, origin: Origin, row: &mut Row, seconds: Option<f64>) -> Result<()> {
@@ -53,7 +54,7 @@ fn measure(gpu: &Device, work: &Work, origin: Origin, row: &mut Row, seconds: Op
         Origin::Gpu => (host.to_device(gpu)?, Device::cpu()),
     };
     let send = || source.lazy().cast_to(work.to, Mode::new()).eval_on(&destination, Order::Keep);
-    Sample::new(work, &pattern).check(&send()?)?;
+    Sample::new(work, &pattern)?.check(&send()?)?;
 
     let stream = gpu.cuda_stream().ok_or("not a CUDA device")?;
     let mut on_gpu = stream.alloc_zeros::<u8>(row.bytes)?;

@@ -1,30 +1,25 @@
 //! One piece of work: what is computed, and where its operands lie in a rig's two buffers.
 
 use crate::Result;
+use crate::formulas::{CLIP_BOUNDS, Formula};
+use crate::quantizers::Quantizer;
 use crate::reductions::Reduction;
-use castiron::quant::Scheme;
 use castiron::{DType, Dyn, Expr, Mode, Program, TensorView, TensorViewMut};
 
-pub const CLIP_BOUNDS: [i8; 2] = [-1, 3];
-pub const FUSED_SCALE: f32 = 0.75;
-pub const FUSED_LIMIT: f32 = 240.0;
+pub const STOCHASTIC: Mode = Mode::stochastic(1);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Op {
     Cast,
     /// `Tensor::cast`, which allocates its result.
     CastToNew,
+    StochasticCast,
     Clip,
-    /// `(x × FUSED_SCALE).clip(±FUSED_LIMIT)`, then a cast.
-    ScaleClipCast,
-    /// `a × b + row`.
-    MulAddRow,
-    /// `silu(a) × b`.
-    SiluMul,
-    Gelu,
-    Quantize(Scheme),
+    /// Then a cast.
+    Formula(Formula),
+    Quantize(Quantizer),
     /// Of the quantised input.
-    Dequantize(Scheme),
+    Dequantize(Quantizer),
     Reduce(Reduction),
 }
 
@@ -35,12 +30,9 @@ impl Op {
             Self::Cast => "cast",
             Self::CastToNew => "cast_to_new",
             Self::Clip => "clip",
-            Self::ScaleClipCast => "scale_clip_cast",
-            Self::MulAddRow => "mul_add_row",
-            Self::SiluMul => "silu_mul",
-            Self::Gelu => "gelu",
-            Self::Quantize(scheme) if scheme.scale_dtype() == DType::F8E8M0 => "quantize_mx",
-            Self::Quantize(_) => "quantize",
+            Self::StochasticCast => "stochastic_cast",
+            Self::Formula(formula) => formula.name,
+            Self::Quantize(quantizer) => quantizer.name(),
             Self::Dequantize(_) => "dequantize",
             Self::Reduce(reduction) => reduction.name(),
         }
@@ -109,8 +101,8 @@ impl Work {
     /// Further inputs follow `first` in the source buffer.
     pub fn new(op: Op, from: DType, to: DType, first: View) -> Self {
         let (shape, [whole, rows]) = match op {
-            Op::SiluMul => (first.shape.clone(), [2, 0]),
-            Op::MulAddRow => (first.shape.clone(), [2, 1]),
+            Op::Formula(formula) => (first.shape.clone(), formula.inputs),
+            Op::Quantize(quantizer) => (first.shape.clone(), [1 + usize::from(quantizer.is_gated), 0]),
             Op::Reduce(reduction) => (reduction.result_shape(&first.shape), reduction.inputs()),
             _ => (first.shape.clone(), [1, 0]),
         };
@@ -147,23 +139,17 @@ impl Work {
         let whole_inputs = self.inputs.iter().filter(|input| !input.strides.contains(&0)).count();
         let (input, output) = (bytes_of(self.from, self.len()), bytes_of(self.to, self.output.len()));
         let sides = self.side_outputs().into_iter().map(|(dtype, shape)| bytes_of(dtype, shape.iter().product()));
-        let quantized = |scheme: Scheme| {
-            let scales = scheme.scale_shape(&self.output.shape).map_or(0, |shape| shape.iter().product());
-            bytes_of(scheme.element(), self.len()) + bytes_of(scheme.scale_dtype(), scales)
-        };
         match self.op {
-            // Finding a tensor-wide scale takes a pass of its own.
-            Op::Quantize(scheme) => (1 + usize::from(scheme.needs_peak())) * input + quantized(scheme),
-            Op::Dequantize(scheme) => quantized(scheme) + output,
+            Op::Quantize(quantizer) => quantizer.passes() * whole_inputs * input + quantizer.stored_bytes(self.shape()),
+            Op::Dequantize(quantizer) => quantizer.stored_bytes(self.shape()) + output,
             _ => whole_inputs * input + output + sides.sum::<usize>(),
         }
     }
 
-    /// The room that the work, or a copy of as many bytes, needs in each buffer.
-    pub fn slot_bytes(&self) -> usize {
+    /// The room that the operands need in each buffer.
+    pub fn operand_bytes(&self) -> usize {
         let inputs_end = self.inputs.iter().map(View::end).max().unwrap_or(0);
-        let operands = bytes_of(self.from, inputs_end).max(bytes_of(self.to, self.output.end()));
-        operands.max((self.bytes_moved() / 2).next_multiple_of(256))
+        bytes_of(self.from, inputs_end).max(bytes_of(self.to, self.output.end()))
     }
 
     /// All of the work but any quantiser.
@@ -172,10 +158,8 @@ impl Work {
         let result = match self.op {
             Op::Cast | Op::CastToNew | Op::Quantize(_) | Op::Dequantize(_) => input(0),
             Op::Clip => input(0).clip(CLIP_BOUNDS[0], CLIP_BOUNDS[1]),
-            Op::ScaleClipCast => (input(0) * FUSED_SCALE).clip(-FUSED_LIMIT, FUSED_LIMIT),
-            Op::MulAddRow => input(0) * input(1) + input(2),
-            Op::SiluMul => input(0).silu() * input(1),
-            Op::Gelu => input(0).gelu(),
+            Op::StochasticCast => return Ok(Program::new([input(0).cast_to(self.to, STOCHASTIC)])?),
+            Op::Formula(formula) => (formula.expression)(&Vec::from_iter((0..self.inputs.len()).map(input))),
             Op::Reduce(reduction) => return Ok(Program::new(reduction.outputs())?),
         };
         Ok(Program::new([result.cast_to(self.to, Mode::new())])?)

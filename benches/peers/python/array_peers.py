@@ -44,7 +44,7 @@ class NumPy(Library):
             "cast_to_new": lambda _, x: x.astype(target),
             "clip": lambda out, x: xp.clip(x, *map(scalar, CLIP_BOUNDS), out=out),
             "scale_clip_cast": scale_clip_cast,
-            "mul_add_row": lambda out, a, b, row: xp.add(xp.multiply(a, b, out=out), row, out=out),
+            "mul_add": lambda out, a, b, row: xp.add(xp.multiply(a, b, out=out), row, out=out),
         }
         if work.op not in operations:
             raise CannotError
@@ -68,7 +68,7 @@ class NumPy(Library):
             for slot in range(work.slots)
         ]
 
-    def window(self, work: Work, result: Any, start: int, end: int) -> bytes:
+    def window(self, target: str, result: Any, start: int, end: int) -> bytes:
         return bytes(result.reshape(-1)[start:end].tobytes())
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 import itertools
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 try:
-    from work import CannotError, Library, Work
+    from work import CannotError, Library, Step, Work
 except ImportError as missing:
     print(f"= lack {', '.join(sys.argv[3:])}: {missing}; run `pip install numpy`\n= ready")
     sys.exit()
@@ -33,21 +34,46 @@ class Contender:
     def __init__(self, library: Library) -> None:
         self.library = library
         self.calls: Iterator[Callable[[], Any]] = iter(())
+        # Once it is captured: a function that replays the graph, and how many calls that holds.
+        self.graph: tuple[Callable[[], None], int] | None = None
 
     def setup(self, request: str) -> str:
+        work = Work(request)
+        return self.start(lambda: self.library.calls(work), work.target, work.windows)
+
+    def step(self, request: str) -> str:
+        step = Step(request)
+        return self.start(lambda: self.library.step_calls(step), "", step.windows)
+
+    def start(self, make: Callable[[], list[Callable[[], Any]]], target: str, windows: list[tuple[int, int]]) -> str:
         # The old calls hold the old buffers.
-        work, self.calls = Work(request), iter(())
-        calls = self.library.calls(work)
-        result = calls[0]()
+        self.calls, self.graph = iter(()), None
+        calls = make()
+        result = self.library.compared(calls[0]())
         self.calls = itertools.cycle(calls)
-        return b"".join(self.library.window(work, result, start, end) for start, end in work.windows).hex()
+        return b"".join(self.library.window(target, result, start, end) for start, end in windows).hex()
+
+    def run(self, count: int) -> None:
+        for call in itertools.islice(self.calls, count):
+            call()
+
+    def capture(self, count: str) -> str:
+        # Whatever is compiled or tuned on first use must be so by then, in every slot.
+        self.run(int(count))
+        self.graph = self.library.capture(lambda: self.run(int(count))), int(count)
+        return ""
 
     def time(self, count: str) -> str:
-        def run() -> None:
-            for call in itertools.islice(self.calls, int(count)):
-                call()
+        if self.graph is None:
+            return repr(self.library.seconds(lambda: self.run(int(count))))
+        replay, calls = self.graph
+        replays = math.ceil(int(count) / calls)
 
-        return repr(self.library.seconds(run))
+        def run() -> None:
+            for _ in range(replays):
+                replay()
+
+        return repr(self.library.seconds(run) * int(count) / (replays * calls))
 
 
 def main() -> None:
@@ -67,7 +93,7 @@ def main() -> None:
     for line in sys.stdin:
         verb, name, request = line.rstrip("\n").split(" ", 2)
         try:
-            reply(f"ok {(contenders[name].setup if verb == 'setup' else contenders[name].time)(request)}")
+            reply(f"ok {getattr(contenders[name], verb)(request)}")
         except CannotError:
             reply("cannot")
         except Exception as error:  # noqa: BLE001 - the harness reports it

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import importlib
+import math
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch_functions import FUNCTIONS, STEPS, fused_adamw
 from work import (
     CLIP_BOUNDS,
     DTYPES,
-    EPSILON,
     FUSED_LIMIT,
     FUSED_SCALE,
     HOST_BUFFERS,
-    LARGEST_FP8,
     Buffers,
     CannotError,
     Library,
+    Step,
     View,
     Work,
 )
@@ -40,29 +43,6 @@ def gpu_buffers(device: torch.device) -> Buffers[torch.Tensor]:
     )
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.rms_norm(x, x.shape[1:], weight[0], EPSILON)
-
-
-def add_rms_norm_fp8(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    total = x + residual
-    y = rms_norm(total, weight)
-    scale = y.abs().amax(1, keepdim=True).float() / LARGEST_FP8
-    return (y * scale.reciprocal()).to(torch.float8_e4m3fn), total, scale
-
-
-# Functions of the inputs that allocate their results. An input of one row comes repeated for each row.
-REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "rms_norm": rms_norm,
-    "add_rms_norm_fp8": add_rms_norm_fp8,
-    "layer_norm": lambda x, weight, bias: torch.nn.functional.layer_norm(x, x.shape[1:], weight[0], bias[0], EPSILON),
-    "softmax": lambda x: torch.softmax(x, 1),
-    "row_sum": lambda x: x.sum(1),
-    "column_sum": lambda x: x.sum(0),
-    "tensor_norm": lambda x: torch.linalg.vector_norm(x),
-}
-
-
 class Eager(Library):
     """The fewest kernels that eager mode allows, into buffers that exist already."""
 
@@ -77,7 +57,11 @@ class Eager(Library):
         source, target, aten = dtype(work.source), dtype(work.target), torch.ops.aten
         spare = torch.empty(work.shape if work.op == "scale_clip_cast" else 0, dtype=source, device=self.device)
         return {
-            **dict.fromkeys(REDUCTIONS, lambda _, *inputs: REDUCTIONS[work.op](*inputs)),
+            **dict.fromkeys(FUNCTIONS, lambda _, *inputs: FUNCTIONS[work.op](*inputs)),
+            **dict.fromkeys(
+                ["add", "div", "exp", "tanh", "sigmoid"], lambda out, *inputs: getattr(torch, work.op)(*inputs, out=out)
+            ),
+            "relu": lambda out, x: torch.clamp_min(x, 0, out=out),
             "softmax": lambda out, x: aten.softmax.int_out(x, 1, out=out),
             "cast": torch.Tensor.copy_,
             "cast_to_new": lambda _, x: x.to(target),
@@ -85,7 +69,8 @@ class Eager(Library):
             "scale_clip_cast": lambda out, x: out.copy_(
                 torch.mul(x, FUSED_SCALE, out=spare).clamp_(-FUSED_LIMIT, FUSED_LIMIT)
             ),
-            "mul_add_row": lambda out, a, b, row: torch.addcmul(row, a, b, out=out),
+            "mul_add": lambda out, a, b, c: torch.addcmul(c, a, b, out=out),
+            "geglu": lambda out, a, b: aten.gelu.out(a, out=out).mul_(b),
             "silu_mul": lambda out, a, b: aten.silu.out(a, out=out).mul_(b),
             "gelu": lambda out, x: aten.gelu.out(x, out=out),
         }
@@ -112,10 +97,43 @@ class Eager(Library):
             for slot in range(work.slots)
         ]
 
-    def window(self, work: Work, result: Any, start: int, end: int) -> bytes:
-        if isinstance(result, tuple):
-            result = result[0]
-        bits = 8 * result.element_size() if work.target in DTYPES else 4
+    def operands(self, step: Step) -> list[Any]:
+        """A new set. Those of a list are cut into tensors, each with a buffer of its own."""
+
+        def operand(name: str, shape: list[int], pattern: Path) -> torch.Tensor:
+            period = torch.from_numpy(np.fromfile(pattern, np.uint8)).to(self.device)
+            size = math.prod(shape) * dtype(name).itemsize
+            return period.repeat(math.ceil(size / len(period)))[:size].view(dtype(name)).reshape(shape).clone()
+
+        operands = [operand(*fields) for fields in step.operands]
+        if step.op != "adamw_list":
+            return operands
+        sizes = operands.pop(1).tolist()
+        return [[part.clone() for part in torch.split(whole, sizes)] for whole in operands]
+
+    def step_calls(self, step: Step) -> list[Callable[[], Any]]:
+        def call(operands: list[Any]) -> Callable[[], Any]:
+            if step.op == "adamw":
+                return fused_adamw(*([operand] for operand in operands), is_clipped=False)
+            if step.op == "adamw_list":
+                return fused_adamw(*operands, is_clipped=True)
+            return partial(STEPS[step.op], *operands)
+
+        return [call(self.operands(step)) for _ in range(step.slots)]
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+        return graph.replay
+
+    def compared(self, result: Any) -> Any:
+        if isinstance(result, list):
+            return torch.cat(result)
+        return result[0] if isinstance(result, tuple) else result
+
+    def window(self, target: str, result: Any, start: int, end: int) -> bytes:
+        bits = 4 if target == "f4e2m1" else 8 * result.element_size()
         return bytes(result.reshape(-1).view(torch.uint8)[start * bits // 8 : end * bits // 8].cpu().numpy().tobytes())
 
     def seconds(self, run: Callable[[], None]) -> float:
@@ -137,23 +155,21 @@ class Eager(Library):
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` of the inputs, compiled for their shapes. Its result comes from PyTorch's caching allocator."""
     torch.compiler.reset()
-    kernel = torch.compile(function, dynamic=False, fullgraph=True)
-    return lambda _, *inputs: kernel(*inputs)
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 class Compiled(Eager):
     def operations(self, work: Work) -> dict[str, Callable[..., Any]]:
-        target, functional = dtype(work.target), torch.nn.functional
-        functions: dict[str, Callable[..., Any]] = {
-            **REDUCTIONS,
-            "cast": lambda x: x.to(target, copy=True, memory_format=torch.contiguous_format),
-            "clip": lambda x: x.clamp(*CLIP_BOUNDS),
-            "scale_clip_cast": lambda x: (x * FUSED_SCALE).clamp(-FUSED_LIMIT, FUSED_LIMIT).to(target),
-            "mul_add_row": lambda a, b, row: a * b + row,
-            "silu_mul": lambda a, b: functional.silu(a) * b,
-            "gelu": lambda x: functional.gelu(x),
-        }
-        return {op: compiled(function) for op, function in functions.items() if op == work.op}
+        target = dtype(work.target)
+        functions = {**FUNCTIONS, "cast": lambda x: x.to(target, copy=True, memory_format=torch.contiguous_format)}
+        if work.op not in functions:
+            raise CannotError
+        kernel = compiled(functions[work.op])
+        return {work.op: lambda _, *inputs: kernel(*inputs)}
+
+    def step_calls(self, step: Step) -> list[Callable[[], Any]]:
+        kernel = compiled(STEPS[step.op])
+        return [partial(kernel, *self.operands(step)) for _ in range(step.slots)]
 
 
 class TorchAO(Eager):
@@ -172,5 +188,5 @@ class TorchAO(Eager):
         def to_mx(x: torch.Tensor) -> Any:
             return self.to_mx(x, element, 32)
 
-        quantize: Callable[..., Any] = compiled(to_mx) if self.device.type == "cuda" else lambda _, x: to_mx(x)
-        return {work.op: lambda out, x: quantize(out, x)[1]}
+        quantize = compiled(to_mx) if self.device.type == "cuda" else to_mx
+        return {work.op: lambda _, x: quantize(x)[1]}

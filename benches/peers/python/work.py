@@ -46,7 +46,11 @@ class View:
 
 
 def numbers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",")]
+    return [int(number) for number in text.split(",") if number]
+
+
+def windows_in(text: str) -> list[tuple[int, int]]:
+    return list(zip(numbers(text)[::2], numbers(text)[1::2], strict=True))
 
 
 class Work:
@@ -59,8 +63,18 @@ class Work:
         dense = [int(np.prod(self.shape[axis + 1 :])) for axis in range(len(self.shape))]
         self.output = View(self.inputs[0].offset, dense)
         self.slots, self.slot_bytes = int(slots), int(slot_bytes)
-        self.windows = list(zip(numbers(windows)[::2], numbers(windows)[1::2], strict=True))
+        self.windows = windows_in(windows)
         self.pattern = Path(pattern)
+
+
+class Step:
+    """The fields of a `step` request."""
+
+    def __init__(self, request: str) -> None:
+        self.op, operands, slots, windows, folder = request.split(" ", 4)
+        fields = (operand.split(":") for operand in operands.split("/"))
+        self.operands = [(dtype, numbers(shape), Path(folder, str(at))) for at, (dtype, shape) in enumerate(fields)]
+        self.slots, self.windows = int(slots), windows_in(windows)
 
 
 Array = TypeVar("Array")
@@ -109,8 +123,20 @@ class Library:
         """For each slot, a function that does the work there and returns the row-major result."""
         raise NotImplementedError
 
-    def window(self, work: Work, result: Any, start: int, end: int) -> bytes:
-        """The bytes of some of a result's elements."""
+    def step_calls(self, step: Step) -> list[Callable[[], Any]]:
+        """The same for a step."""
+        raise CannotError
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """A function that replays what `run` launches."""
+        raise CannotError
+
+    def compared(self, result: Any) -> Any:
+        """The part of a call's result that is held to the definition."""
+        return result
+
+    def window(self, target: str, result: Any, start: int, end: int) -> bytes:
+        """The bytes of some of a result's elements. `target` names their type, unless it is a step's."""
         raise NotImplementedError
 
     def seconds(self, run: Callable[[], None]) -> float:

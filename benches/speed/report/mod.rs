@@ -1,115 +1,102 @@
 //! Showing results: on the terminal as they come, and at the end as files.
 
 mod page;
+mod summary;
 mod svg;
 mod table;
 
-use crate::options::{Options, size_name};
-use crate::record::{Group, Row, Run, Section};
+use crate::options::Options;
+use crate::record::{Row, Run, Section};
 use crate::{Result, targets};
+use std::path::Path;
+use summary::Miss;
 
-pub fn print_heading(section: &Section) {
+pub fn print_heading(section: &Section, has_counts: bool) {
     println!("\n{}: {}", section.device, section.hardware);
     if !section.peers.is_empty() {
         println!("peers: {}", section.peers.join(", "));
     }
     section.notes.iter().for_each(|note| println!("{note}"));
-    println!("{}", table::aligned(&table::HEADINGS.map(String::from)));
+    println!("{}", table::headings(has_counts));
 }
 
-pub fn note(section: &mut Section, note: String) {
-    println!("{note}");
-    section.notes.push(note);
+/// The run so far, whose last section is being measured. It is saved after each row, so a run that is cut off keeps them.
+pub struct Journal<'a> {
+    run: &'a mut Run,
+    folder: &'a Path,
 }
 
-/// Judges a row, prints it and keeps it.
-pub fn add(section: &mut Section, mut row: Row, outcome: Result<()>) {
-    row.failure = outcome.err().map(|error| error.to_string());
-    row.targets = targets::judge(&row, section);
-    println!("{}", table::aligned(&table::cells(&row)));
-    section.rows.push(row);
+impl<'a> Journal<'a> {
+    pub fn new(run: &'a mut Run, section: Section, options: &'a Options) -> Self {
+        run.sections.push(section);
+        Self { run, folder: &options.out }
+    }
+
+    pub fn section(&mut self) -> &mut Section {
+        self.run.sections.last_mut().expect("`new` adds one")
+    }
+
+    pub fn note(&mut self, note: String) {
+        println!("{note}");
+        self.section().notes.push(note);
+    }
+
+    /// Judges a row, prints it and keeps it.
+    pub fn add(&mut self, mut row: Row, outcome: Result<()>) -> Result<()> {
+        row.failure = outcome.err().map(|error| error.to_string());
+        row.targets = targets::judge(&row, self.section());
+        println!("{}", table::line(&row));
+        self.section().rows.push(row);
+        self.run.save(self.folder)
+    }
 }
 
 pub fn publish(run: &Run, options: &Options) -> Result<()> {
     for section in &run.sections {
         if !options.from.is_empty() {
-            print_heading(section);
-            section.rows.iter().for_each(|row| println!("{}", table::aligned(&table::cells(row))));
+            print_heading(section, section.rows.iter().any(|row| row.counts.is_some()));
+            section.rows.iter().for_each(|row| println!("{}", table::line(row)));
         }
     }
     for section in &run.sections {
         println!("\n{}: {}", section.device, tally(section));
-        missed(section).iter().for_each(|line| println!("  MISSED {line}"));
+        targets::means(section).iter().for_each(|mean| println!("  {mean}"));
+        summary::counted(section).iter().for_each(|line| println!("  {line}"));
+        for Miss { work, targets, found } in summary::misses(section) {
+            println!("  MISSED {work}: {targets} (is {found})");
+        }
+        summary::pairs_missed(section).iter().for_each(|line| println!("  {line}"));
         differences(section).iter().for_each(|line| println!("  * {line}"));
     }
-    let write = || -> Result<()> {
-        std::fs::create_dir_all(&options.out)?;
-        for (file, _, svg) in run.sections.iter().flat_map(charts) {
-            std::fs::write(options.out.join(file), svg)?;
+    run.save(&options.out)?;
+    for section in &run.sections {
+        let charts = [
+            ("summary", svg::headlines(section)),
+            ("peers", svg::bars(section, |_| true)),
+            ("pairs", svg::heat_map(section)),
+        ];
+        for (name, svg) in charts.into_iter().filter_map(|(name, svg)| Some((name, svg?))) {
+            std::fs::write(options.out.join(chart_file(section, name)), svg)?;
         }
-        Ok(std::fs::write(options.out.join("results.json"), serde_json::to_string_pretty(run)?)?)
-    };
-    write().map_err(|error| format!("{}: {error}", options.out.display()))?;
+    }
     println!("\nresults are in {}", options.out.display());
     match &options.page {
-        Some(_) if run.rows().any(|row| row.failure.is_some()) => Err("rows FAILED, so the page is unchanged".into()),
         Some(file) => page::rewrite(file, run).map_err(|error| format!("{}: {error}", file.display()).into()),
         None => Ok(()),
     }
 }
 
-/// The rows of the short chart, which is for a README.
-const HEADLINES: [&str; 10] = [
-    "cast f32 to bf16",
-    "cast f32 to f8e4m3",
-    "cast f8e4m3 to bf16",
-    "clip f32",
-    "transpose f32",
-    "nchw-nhwc c3 u8 to f32",
-    "fused scale-clip f32 to f8e4m3",
-    "quantize bf16 to mxfp8",
-    "reduce rms_norm 4096",
-    "reduce softmax 4096",
-];
-
-/// Each chart's file name, its caption if the page shows it, and its text.
-fn charts(section: &Section) -> impl Iterator<Item = (String, Option<&str>, String)> {
-    let charts = [
-        ("summary", None, svg::bars(section, |row| HEADLINES.contains(&row.name.as_str()))),
-        ("peers", Some("Each row beside its fastest peers"), svg::bars(section, |_| true)),
-        ("pairs", Some("The speed of all 529 casts"), svg::heat_map(section)),
-    ];
-    let device = section.device.trim_end_matches(":0").replace(':', "-");
-    charts.into_iter().filter_map(move |(name, caption, svg)| Some((format!("{device}-{name}.svg"), caption, svg?)))
+fn chart_file(section: &Section, name: &str) -> String {
+    format!("{}-{name}.svg", section.device.trim_end_matches(":0").replace(':', "-"))
 }
 
 fn tally(section: &Section) -> String {
     let failed = section.rows.iter().filter(|row| row.failure.is_some()).count();
-    let overall = targets::judge_section(section);
+    let overall = Vec::from_iter(targets::means(section).iter().filter_map(targets::Mean::verdict));
     let verdicts: Vec<_> = section.rows.iter().flat_map(|row| &row.targets).chain(&overall).collect();
     let met = verdicts.iter().filter(|verdict| verdict.is_met).count();
     let rows = format!("{} rows correct, {failed} failed", section.rows.len() - failed);
     if verdicts.is_empty() { rows } else { format!("{rows}; {met} of {} targets met", verdicts.len()) }
-}
-
-fn missed(section: &Section) -> Vec<String> {
-    let of_row = |row: &Row| -> Vec<String> {
-        let best = row
-            .ranked_peers()
-            .first()
-            .map(|(peer, timing)| format!(", {:.2}× {}", timing.speedup.median, peer.library));
-        let found = format!("{:.2}× copy{}", row.ratio().unwrap_or(0.0), best.unwrap_or_default());
-        let missed = row.targets.iter().filter(|verdict| !verdict.is_met);
-        missed
-            .map(|verdict| format!("{} at {}: {} (is {found})", row.name, size_name(row.elements), verdict.target))
-            .collect()
-    };
-    let overall = targets::judge_section(section).filter(|verdict| !verdict.is_met);
-    // The heat map shows the many other pairs better than a list could.
-    let (pairs, rows): (Vec<_>, Vec<_>) = section.rows.iter().partition(|row| row.group == Group::OtherPair);
-    let slow: Vec<_> = pairs.iter().filter_map(|row| row.targets.iter().find(|verdict| !verdict.is_met)).collect();
-    let pairs = slow.first().map(|first| format!("{} of {} other casts: {}", slow.len(), pairs.len(), first.target));
-    rows.into_iter().flat_map(of_row).chain(pairs).chain(overall.map(|verdict| verdict.target)).collect()
 }
 
 /// Where peers' results depart from castiron's, once for each library and row name.

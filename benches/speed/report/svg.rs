@@ -10,6 +10,20 @@ const FAINT_INK: &str = "#656d76";
 const OURS: &str = "#c2410c";
 const THEIRS: &str = "#a3adb8";
 
+/// The rows of the short chart, which is for a README.
+const HEADLINES: [&str; 10] = [
+    "cast f32 to bf16",
+    "cast f32 to f8e4m3",
+    "cast f8e4m3 to bf16",
+    "clip f32",
+    "transpose f32",
+    "nchw-nhwc c3 u8 to f32",
+    "fused scale-clip f32 to f8e4m3",
+    "quantize bf16 to mxfp8",
+    "reduce rms_norm 4096",
+    "reduce softmax 4096",
+];
+
 struct Canvas(String);
 
 impl Canvas {
@@ -49,6 +63,10 @@ fn largest(section: &Section, is_shown: impl Fn(&Row) -> bool) -> Vec<&Row> {
     rows
 }
 
+pub fn headlines(section: &Section) -> Option<String> {
+    bars(section, |row| HEADLINES.contains(&row.name.as_str()))
+}
+
 /// Each row beside its two fastest peers, as a share of the plain copy's speed.
 pub fn bars(section: &Section, is_shown: impl Fn(&Row) -> bool) -> Option<String> {
     const LEFT: f64 = 220.0;
@@ -56,7 +74,9 @@ pub fn bars(section: &Section, is_shown: impl Fn(&Row) -> bool) -> Option<String
     const TOP: f64 = 80.0;
     const BAR: f64 = 13.0;
     let rows = largest(section, |row| {
-        !matches!(row.group, Group::OtherPair | Group::Transfer | Group::Latency) && is_shown(row)
+        !matches!(row.group, Group::OtherPair | Group::Transfer | Group::Latency)
+            && !row.group.has_given_shapes()
+            && is_shown(row)
     });
     let title = format!("GB/s read and written, at {} elements", size_name(rows.first()?.elements));
     let mut canvas =

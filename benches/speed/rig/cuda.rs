@@ -1,13 +1,15 @@
 //! A CUDA GPU, timed by events, against `cuMemcpyDtoDAsync`.
 
-use super::{Flat, Rig, Typed};
+use super::{Flat, Replay, Rig, Typed};
 use crate::Result;
 use crate::record::Kind;
 use crate::work::Work;
 use bytemuck::Pod;
 use castiron::cuda::StreamExt;
 use castiron::{Device, Element, Error, TensorViewMut};
-use cudarc::driver::sys::{CUdevice_attribute, CUevent, CUevent_flags, CUresult};
+use cudarc::driver::sys::{
+    CUdevice_attribute, CUevent, CUevent_flags, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode,
+};
 use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut};
 use std::{ops::Range, sync::Arc};
 
@@ -25,9 +27,12 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn new(device: Device) -> Result<Self> {
-        // A wrapper with one stream. `Device::cuda`'s would add events to each use of a buffer, the baseline's too.
         let context = CudaContext::new(device.cuda_stream().ok_or("not a CUDA device")?.context().ordinal())?;
-        let stream = context.default_stream();
+        // Tracking would add events to each use of a buffer, the baseline's too.
+        // SAFETY: this wrapper is new, and its buffers are used on one stream alone.
+        unsafe { context.disable_event_tracking() };
+        // The default stream cannot be captured.
+        let stream = context.new_stream()?;
         // cudarc's default flags turn timing off.
         let event = || context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
         Ok(Self {
@@ -90,6 +95,15 @@ impl Rig for Cuda {
 
     fn call_typed(&mut self, work: &Work, start: usize, repeats: usize) -> Result<bool> {
         self.dispatch(work, start, repeats)
+    }
+
+    fn capture(&mut self, work: &mut dyn FnMut(&mut dyn Rig) -> Result<()>) -> Result<Option<Replay>> {
+        self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        let outcome = work(self);
+        let graph = self.stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+        outcome?;
+        let graph = graph?.ok_or("nothing was captured")?;
+        Ok(Some(Box::new(move || Ok(graph.launch()?))))
     }
 
     fn start_clock(&mut self) -> Result<()> {

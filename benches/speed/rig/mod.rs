@@ -8,12 +8,16 @@ mod host_buffer;
 mod portable;
 
 use crate::Result;
-use crate::catalogue::common_pairs;
+use crate::catalogue::{Task, common_pairs};
+use crate::formulas::CLIP_BOUNDS;
 use crate::options::Options;
 use crate::record::Kind;
-use crate::work::{CLIP_BOUNDS, Op, Work};
+use crate::work::{Op, Work};
 use castiron::{DType, Device, Element, TensorViewMut, bf16};
 use std::ops::Range;
+
+/// Launches a graph.
+pub type Replay = Box<dyn Fn() -> Result<()>>;
 
 pub trait Rig {
     fn device(&self) -> &Device;
@@ -63,6 +67,11 @@ pub trait Rig {
     /// Does flat work through the device's slice functions, if it has them for these types.
     fn call_typed(&mut self, _work: &Work, _start: usize, _repeats: usize) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Records the calls that `work` makes as a graph, if the device has those.
+    fn capture(&mut self, _work: &mut dyn FnMut(&mut dyn Rig) -> Result<()>) -> Result<Option<Replay>> {
+        Ok(None)
     }
 
     fn start_clock(&mut self) -> Result<()>;
@@ -118,11 +127,11 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    pub fn new(work: &Work, cache_bytes: usize) -> Self {
+    pub fn new(task: &Task, cache_bytes: usize) -> Self {
         // Work too small to pass the cache in this many calls is bound by the launch, not by memory.
         const MOST_SLOTS: usize = 1024;
-        let slots = (4 * cache_bytes).div_ceil(work.bytes_moved()).clamp(1, MOST_SLOTS);
-        Self { slots, slot_bytes: work.slot_bytes(), next: 0 }
+        let slots = (4 * cache_bytes).div_ceil(task.bytes_moved()).clamp(1, MOST_SLOTS);
+        Self { slots, slot_bytes: task.slot_bytes(), next: 0 }
     }
 
     pub fn bytes(&self) -> usize {
