@@ -67,6 +67,8 @@ mod program;
 #[cfg(feature = "std")]
 pub mod quant;
 #[cfg(feature = "std")]
+mod recent;
+#[cfg(feature = "std")]
 mod settings;
 #[cfg(feature = "std")]
 mod tensor;

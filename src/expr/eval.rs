@@ -1,8 +1,7 @@
 //! Evaluating expressions.
 
 use super::Expr;
-use super::recent::write;
-use super::tree::{Flattened, Source, Tree, flatten, flatten_from};
+use super::tree::{Flattened, Source, Tree, call, flatten, flatten_from};
 use crate::error::Result;
 use crate::layout::{Dims, Order, TensorSpec};
 use crate::plan::Plan;
@@ -34,13 +33,16 @@ impl<T: Kind> Expr<'_, T> {
 
     /// Runs into a new tensor on the inputs' device, in their axis order.
     pub fn eval(&self) -> Result<Tensor<T>> {
-        self.eval_ordered(Order::Keep)
+        Ok(Tensor::from_raw(call(&[&self.tree], &[])?.evaluate()?.remove(0)))
     }
 
     /// [`eval`](Self::eval) with a chosen axis order.
     pub fn eval_ordered(&self, order: Order<'_>) -> Result<Tensor<T>> {
         let Flattened { program, tensors } = self.flatten()?;
-        Ok(Tensor::from_raw(program.evaluate(&tensors, order)?.remove(0)))
+        let output = program.allocate_outputs(&tensors, order)?.remove(0);
+        // SAFETY: the output is new.
+        unsafe { program.write(&tensors, &[(&output).into()])? };
+        Ok(Tensor::from_raw(output))
     }
 
     /// The type, shape and strides of what [`eval`](Self::eval) would give. Nothing runs.
@@ -79,7 +81,7 @@ impl<T: Kind> Expr<'_, T> {
     /// except scratch for reductions that take several passes.
     pub fn eval_into(&self, destination: &mut TensorViewMut<'_, T>) -> Result<()> {
         // SAFETY: a mutable view is exclusive, and this one is borrowed mutably.
-        unsafe { write(&[&self.tree], &[], &[(&destination.raw).into()]) }
+        unsafe { call(&[&self.tree], &[])?.write(&[(&destination.raw).into()], &[]) }
     }
 
     /// Compiles all that [`eval`](Self::eval) needs for tensors of these shapes and layouts, and runs nothing. One that
@@ -124,7 +126,7 @@ impl<T: Kind> TensorViewMut<'_, T> {
         let old = Tree::leaf(self.raw.dtype, Source::Destination { is_listed: false });
         let new = expression(Expr::new(old.clone()));
         // SAFETY: a mutable view is exclusive, and this one is borrowed mutably.
-        unsafe { write(&[&new.tree], &[Some(&old)], &[(&self.raw).into()]) }
+        unsafe { call(&[&new.tree], &[Some(&old)])?.write(&[(&self.raw).into()], &[]) }
     }
 }
 
@@ -181,14 +183,13 @@ macro_rules! tuple_outputs {
             type Views<'v> = ($(TensorViewMut<'v, $kind>,)*);
 
             fn eval(self, _: sealed::Token) -> Result<Self::Tensors> {
-                let Flattened { program, tensors } = flatten(&[$(&self.$index.tree),*], &[])?;
-                let outputs = program.evaluate(&tensors, Order::Keep)?;
+                let outputs = call(&[$(&self.$index.tree),*], &[])?.evaluate()?;
                 Ok(($(Tensor::from_raw(outputs[$index].clone()),)*))
             }
 
             fn eval_into(self, destinations: Self::Views<'_>, _: sealed::Token) -> Result<()> {
                 // SAFETY: mutable views are exclusive, and these are owned.
-                unsafe { write(&[$(&self.$index.tree),*], &[], &[$((&destinations.$index.raw).into()),*]) }
+                unsafe { call(&[$(&self.$index.tree),*], &[])?.write(&[$((&destinations.$index.raw).into()),*], &[]) }
             }
         }
     };

@@ -7,7 +7,6 @@ mod list;
 mod operand;
 mod ops;
 mod pass;
-mod recent;
 mod reduce;
 mod target;
 mod tree;

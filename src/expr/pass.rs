@@ -1,12 +1,11 @@
 //! Several results from one pass over memory.
 
+use super::Expr;
 use super::eval::sealed::Token;
 use super::target::{Lent, Raws, Target, Targets};
-use super::tree::{Flattened, Source, Tree, flatten, flatten_lists};
-use super::{Expr, recent};
+use super::tree::{Flattened, Source, Tree, call, flatten, flatten_lists};
 use crate::error::{Error, Result};
-use crate::layout::shape_error;
-use crate::program::{Placement, Program, counts};
+use crate::program::{Placement, Program};
 use crate::tensor::kind::{Integer, Kind};
 use crate::tensor::{Dyn, Operand, Raw, TensorView};
 use std::sync::Arc;
@@ -142,15 +141,16 @@ impl<'a> Pass<'a> {
             // SAFETY: the destinations were lent for writing, and are still borrowed.
             return unsafe { flatten_lists(&roots, 0, &olds)?.write(&lists) };
         }
-        if self.error.is_none() && !self.outputs.is_empty() && !self.outputs.iter().any(|output| output.fit.is_exact) {
+        if self.error.is_none()
+            && !self.outputs.is_empty()
+            && !self.outputs.iter().any(|output| output.fit.needs_clearing)
+        {
             let ((roots, olds), outputs) = (self.trees(), self.operands()?);
             // SAFETY: the destinations were lent for writing, and are still borrowed.
-            return unsafe { recent::write(&roots, &olds, &outputs) };
+            return unsafe { call(&roots, &olds)?.write(&outputs, &self.exact()) };
         }
         let Some((Flattened { program, tensors }, outputs)) = self.flatten()? else { return Ok(()) };
-        if self.outputs.iter().any(|output| output.fit.needs_clearing) {
-            program.check_writing(&tensors, &outputs)?;
-        }
+        program.check_writing(&tensors, &outputs)?;
         // SAFETY: the destinations were lent for writing, and are still borrowed.
         unsafe {
             self.padded().try_for_each(|raw| raw.clear())?;
@@ -176,6 +176,10 @@ impl<'a> Pass<'a> {
         self.outputs.iter().map(|output| (&output.value, output.old.as_ref())).unzip()
     }
 
+    fn exact(&self) -> Vec<usize> {
+        (0..self.outputs.len()).filter(|&output| self.outputs[output].fit.is_exact).collect()
+    }
+
     fn operands(&self) -> Result<Vec<Operand<'_>>> {
         self.outputs.iter().map(Output::operand).collect()
     }
@@ -193,17 +197,7 @@ impl<'a> Pass<'a> {
     /// The same, once results that may not broadcast are found to have their destinations' shapes.
     pub(crate) fn flatten(&self) -> Result<Option<(Flattened<'_>, Vec<Operand<'_>>)>> {
         let Some((flattened, outputs)) = self.flatten_unchecked()? else { return Ok(None) };
-        if self.outputs.iter().any(|output| output.fit.is_exact) {
-            let results = flattened.program.result_extents(&flattened.tensors, Some(&outputs))?;
-            for ((_, output), result) in
-                self.outputs.iter().zip(&outputs).zip(results).filter(|((it, _), _)| it.fit.is_exact)
-            {
-                let (result, shape) = (counts(&result), output.raw.layout.shape());
-                if *result != *shape {
-                    return Err(shape_error("write to", shape, format!("the result has shape {result:?}")));
-                }
-            }
-        }
+        flattened.program.check_exact(&flattened.tensors, &outputs, &self.exact())?;
         Ok(Some((flattened, outputs)))
     }
 

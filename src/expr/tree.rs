@@ -3,7 +3,7 @@
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::program::{Args, MAX_INPUTS, MAX_NODES, NodeId, Operation, Placement, Primitive, Program, Term};
-use crate::tensor::{Each, Listed, Operand, Raw, RunningOffset};
+use crate::tensor::{Call, Each, Listed, Operand, Raw, RunningOffset};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::{marker::PhantomData, sync::Arc};
@@ -120,6 +120,13 @@ pub(super) fn flatten_from<'t>(roots: &[&'t Tree<'t>], first_output: usize, olds
     Unchecked::of(roots, first_output, olds)?.flattened()
 }
 
+/// [`flatten`] for running at once, which may then need no lowering.
+pub(super) fn call<'t>(roots: &[&'t Tree<'t>], olds: Olds<'_>) -> Result<Call<'t>> {
+    let unchecked = Unchecked::of(roots, 0, olds)?;
+    let inputs = unchecked.single_inputs().collect::<Result<_>>()?;
+    Ok(Call::new(unchecked.terms, unchecked.outputs, inputs))
+}
+
 /// [`flatten_from`] for expressions that may hold lists.
 pub(super) fn flatten_lists<'t>(roots: &[&'t Tree<'t>], first_output: usize, olds: Olds<'_>) -> Result<Listed<'t>> {
     let Unchecked { terms, outputs, inputs, running } = Unchecked::of(roots, first_output, olds)?;
@@ -127,15 +134,15 @@ pub(super) fn flatten_lists<'t>(roots: &[&'t Tree<'t>], first_output: usize, old
 }
 
 /// The parts of a [`Listed`], before its program is checked and lowered.
-pub(super) struct Unchecked<'t> {
-    pub terms: Vec<Term>,
-    pub outputs: Args,
+struct Unchecked<'t> {
+    terms: Vec<Term>,
+    outputs: Args,
     inputs: Vec<Each<'t>>,
     running: Vec<RunningOffset>,
 }
 
 impl<'t> Unchecked<'t> {
-    pub fn of(roots: &[&'t Tree<'t>], first_output: usize, olds: Olds<'_>) -> Result<Self> {
+    fn of(roots: &[&'t Tree<'t>], first_output: usize, olds: Olds<'_>) -> Result<Self> {
         let mut flattener = Flattener::default();
         flattener.terms.reserve(USUAL_NODES);
         flattener.merged.reserve(USUAL_NODES);
@@ -167,7 +174,7 @@ impl<'t> Unchecked<'t> {
     }
 
     /// The tensors, with an error for each list.
-    pub fn single_inputs(&self) -> impl Iterator<Item = Result<Operand<'t>>> {
+    fn single_inputs(&self) -> impl Iterator<Item = Result<Operand<'t>>> {
         let reason =
             "it has a result for each tensor; use `eval_list`, `stack`, or run a `Pass` that writes to a `ListMut`";
         self.inputs.iter().map(|input| match *input {
@@ -176,7 +183,7 @@ impl<'t> Unchecked<'t> {
         })
     }
 
-    pub fn flattened(self) -> Result<Flattened<'t>> {
+    fn flattened(self) -> Result<Flattened<'t>> {
         let tensors = self.single_inputs().collect::<Result<_>>()?;
         Ok(Flattened { program: Program::from_terms(self.terms, self.outputs)?, tensors })
     }

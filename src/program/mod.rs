@@ -209,6 +209,11 @@ impl Program {
             .filter_map(|term| if let Operation::Reduce(_, over) = term.operation { Some(over) } else { None })
     }
 
+    /// What `from_terms` took.
+    pub(crate) fn to_terms(&self) -> (Vec<Term>, Args) {
+        (self.terms.clone(), self.outputs.clone())
+    }
+
     pub(crate) fn check_trusted(&self) -> Result<()> {
         match self.terms.iter().position(|term| matches!(term.operation, Operation::Custom(_))) {
             Some(id) if !self.is_trusted => {

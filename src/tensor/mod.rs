@@ -1,5 +1,6 @@
 //! Tensors: a buffer on a device, a type and a layout.
 
+mod call;
 mod device;
 mod elementwise;
 mod host;
@@ -12,6 +13,7 @@ mod run;
 mod transfer;
 mod views;
 
+pub(crate) use call::Call;
 pub use device::Device;
 pub(crate) use elementwise::Elementwise;
 #[cfg(feature = "ndarray")]

@@ -1,6 +1,6 @@
 //! Running a program on tensors.
 
-use super::{Device, Dyn, DynTensor, Elementwise, Raw, TensorView, TensorViewMut};
+use super::{Call, Device, Dyn, DynTensor, Elementwise, Raw, TensorView, TensorViewMut};
 use crate::backend::{Job, Memory};
 use crate::error::Result;
 use crate::layout::{Layout, Order, TensorSpec, shape_error};
@@ -37,7 +37,7 @@ impl Operand<'_> {
     }
 }
 
-fn operands<'a>(tensors: &'a [TensorView<'_, Dyn>]) -> Vec<Operand<'a>> {
+fn operands<'a>(tensors: &'a [TensorView<'_, Dyn>]) -> SmallVec<[Operand<'a>; 8]> {
     tensors.iter().map(|tensor| (&tensor.raw).into()).collect()
 }
 
@@ -48,6 +48,10 @@ pub(super) fn check_operands(inputs: &[Operand<'_>], outputs: &[Operand<'_>]) ->
 }
 
 impl Device {
+    pub(crate) fn allocate_all(&self, placements: &[Placement]) -> Result<Vec<Raw<'static>>> {
+        placements.iter().map(|placement| Raw::allocate(self, placement.dtype, placement.layout.clone())).collect()
+    }
+
     /// Lends what a cut must know of this device.
     pub(crate) fn with_options<T>(&self, cut: impl FnOnce(Options<'_>) -> T) -> T {
         let segment_len = |kernel: &Kernel, plan: &Plan| self.backend.segment_len(kernel, plan);
@@ -58,14 +62,15 @@ impl Device {
 impl Program {
     /// Runs into new tensors on the inputs' device.
     pub fn run(&self, inputs: &[TensorView<'_, Dyn>]) -> Result<Vec<DynTensor>> {
-        Ok(self.evaluate(&operands(inputs), Order::Keep)?.into_iter().map(DynTensor::from_raw).collect())
+        Ok(Call::of(self, operands(inputs))?.evaluate()?.into_iter().map(DynTensor::from_raw).collect())
     }
 
     /// Runs into existing destinations, to which the results broadcast.
     pub fn run_into(&self, inputs: &[TensorView<'_, Dyn>], outputs: &mut [TensorViewMut<'_, Dyn>]) -> Result<()> {
-        let outputs: Vec<_> = outputs.iter().map(|output| (&output.raw).into()).collect();
-        // SAFETY: mutable views are exclusive, and these are borrowed mutably.
-        unsafe { self.write(&operands(inputs), &outputs) }
+        let outputs: SmallVec<[Operand<'_>; 4]> = outputs.iter().map(|output| (&output.raw).into()).collect();
+        self.check_outputs(outputs.iter().map(|output| output.raw.dtype))?;
+        // SAFETY: they are the program's. Mutable views are exclusive, and these are borrowed mutably.
+        unsafe { Call::of(self, operands(inputs))?.write(&outputs, &[]) }
     }
 
     /// Compiles all that `device` needs to run this on operands so described, at any size and alignment.
@@ -101,19 +106,24 @@ impl Program {
         self.output_extents(self.with_olds(inputs, outputs)?.iter().map(Operand::describe))
     }
 
-    /// Runs into new tensors beside the inputs.
-    pub(crate) fn evaluate(&self, inputs: &[Operand<'_>], order: Order<'_>) -> Result<Vec<Raw<'static>>> {
-        if !self.lowered.kernel.is_shaped() {
-            let pass = self.elementwise(&self.with_olds(inputs, None)?, None)?;
-            return pass.run(&pass.result_layout(order)?);
-        }
-        let device = inputs.first().map_or_else(Device::cpu, |input| input.raw.device.clone());
-        let allocate = |output: Placement| Raw::allocate(&device, output.dtype, output.layout);
-        let outputs = self.new_outputs(&inputs.iter().map(Operand::placement).collect::<Vec<_>>(), order)?;
-        let outputs = outputs.into_iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        // SAFETY: the outputs are new.
-        unsafe { self.write(inputs, &outputs.iter().map(Operand::from).collect::<SmallVec<[_; 2]>>())? };
-        Ok(outputs)
+    /// Refuses an output among the `exact` ones to which its result would broadcast.
+    pub(crate) fn check_exact(&self, inputs: &[Operand<'_>], outputs: &[Operand<'_>], exact: &[usize]) -> Result<()> {
+        let results = if exact.is_empty() { Vec::new() } else { self.result_extents(inputs, Some(outputs))? };
+        exact.iter().try_for_each(|&output| match (counts(&results[output]), outputs[output].raw.layout.shape()) {
+            (result, shape) if *result == *shape => Ok(()),
+            (result, shape) => Err(shape_error("write to", shape, format!("the result has shape {result:?}"))),
+        })
+    }
+
+    /// New tensors for the results, beside the inputs.
+    pub(crate) fn allocate_outputs(&self, inputs: &[Operand<'_>], order: Order<'_>) -> Result<Vec<Raw<'static>>> {
+        let outputs = if self.lowered.kernel.is_shaped() {
+            self.new_outputs(&inputs.iter().map(Operand::placement).collect::<Vec<_>>(), order)?
+        } else {
+            let layout = self.elementwise(&self.with_olds(inputs, None)?, None)?.result_layout(order)?;
+            self.lowered.kernel.output_dtypes().map(|dtype| Placement::packed(dtype, layout.clone())).collect()
+        };
+        inputs.first().map_or_else(Device::cpu, |input| input.raw.device.clone()).allocate_all(&outputs)
     }
 
     /// # Safety
@@ -214,9 +224,7 @@ impl Schedule {
     ) -> Result<()> {
         let device = &outputs[0].raw.device;
         check_operands(inputs, outputs)?;
-        let allocate = |scratch: &Placement| Raw::allocate(device, scratch.dtype, scratch.layout.clone());
-        let scratch =
-            self.placements[inputs.len() + outputs.len()..].iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let scratch = device.allocate_all(&self.placements[inputs.len() + outputs.len()..])?;
         let buffers: SmallVec<[_; 8]> =
             inputs.iter().chain(outputs).map(|operand| operand.raw).chain(&scratch).collect();
         self.passes.iter().try_for_each(|pass| {

@@ -299,27 +299,3 @@ fn binding_refuses_what_could_never_run() {
     assert_refused(program.bind(&cpu, &short, &[]), &["the outputs", "(i32)"]);
     assert_refused(program.bind(&cpu, &short, &[short[0].clone().with_strides([0]).unwrap()]), &["overlap"]);
 }
-
-#[test]
-fn an_expression_that_comes_again_has_its_own_scalars_layouts_and_checks() {
-    for device in devices() {
-        let x = vector(device, &[1f32, 2.0, 3.0, 4.0, 5.0, 6.0]).reshape([2, 3]).unwrap();
-        let mut y = vector(device, &[0f32; 4]).reshape([2, 2]).unwrap();
-        let mut written = |value: Expr<'_, f32>| value.eval_into(&mut y.view_mut()?).and_then(|()| y.to_vec());
-        let [left, right] = [0..2, 1..3].map(|columns| x.slice(1, columns).unwrap());
-        for source in [&left, &right, &left.transpose(0, 1).unwrap(), &left] {
-            let own = source.to_vec().unwrap();
-            for number in [2.0f32, 3.0] {
-                let scaled: Vec<_> = own.iter().map(|value| value * number).collect();
-                assert_eq!(written(source.lazy() * number).unwrap(), scaled);
-                let means = [0, 0, 2, 2].map(|row| (own[row] + own[row + 1]) / 2.0 + number);
-                assert_eq!(written(source.lazy().mean(1) + number).unwrap(), means);
-            }
-        }
-        assert_eq!(written(left.lazy().clip(Expr::scalar(2.0), None)).unwrap(), [2.0, 2.0, 4.0, 5.0]);
-        assert_refused(written(left.lazy().clip(Expr::scalar(f32::NAN), None)), &["NaN"]);
-        if !device.is_cpu() {
-            assert_refused(written(x.to_host().unwrap().slice(1, ..2).unwrap().lazy() * 2.0), &["is on cpu"]);
-        }
-    }
-}

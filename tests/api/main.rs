@@ -16,6 +16,7 @@ mod programs;
 mod random_programs;
 mod reductions;
 mod reference;
+mod repeats;
 mod scalars;
 mod stochastic;
 mod transfers;
