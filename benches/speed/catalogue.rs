@@ -140,7 +140,8 @@ pub fn entries(len: usize, all_pairs: bool) -> Vec<Entry> {
     }
     let transposed = matrix.permuted(&[1, 0]);
     add(Group::Quantize, "quantize bf16^T to fp8 row", Op::Quantize(FP8_ROWS), BF16, F8E4M3, &transposed);
-    for (label, quantizer) in quantizers.into_iter().chain([("int4", INT4)]) {
+    let down = [("mxfp8 columns", MXFP8.down_the_columns()), ("fp8 128x1", FP8_BLOCKS.down_the_columns())];
+    for (label, quantizer) in quantizers.into_iter().chain([("int4", INT4)]).chain(down) {
         add(Group::Quantize, &format!("dequantize {label} to bf16"), Op::Dequantize(quantizer), BF16, BF16, &matrix);
     }
 
