@@ -193,3 +193,31 @@ fn programs_with_reductions_are_stored() {
     assert_eq!(serde_json::from_str::<Program>(&text).unwrap(), program);
     assert_refused(serde_json::from_str::<Program>(&text.replace(r#""1","2","4""#, r#""0","2","4""#)), &["one side"]);
 }
+
+#[test]
+fn an_index_picks_one_element_of_each_group() {
+    let keys = |len: usize| [0, len as i64 - 1, len as i64, -1, len as i64 / 2, i64::MIN, 1 << 32];
+    for device in devices().iter().filter(|device| device.is_cpu() || device.is_cuda()) {
+        let longest = if device.is_cpu() { 600_001 } else { 3001 };
+        for (groups, len, axis) in
+            [(1, longest, 1), (7, longest, 1), (7, 5, 1), (70, 300, 0), (70, 300, 1), (3, 2000, 0)]
+        {
+            let value = |group: usize, index: usize| ((group * 31 + index) % 251) as f32 - 125.0;
+            let (shape, key) = ([[len, groups], [groups, len]][axis], |group: usize| keys(len)[(group + 1) % 7]);
+            let at = |place: usize| {
+                if axis == 0 { value(place % groups, place / groups) } else { value(place / len, place % len) }
+            };
+            let x = vector(device, &(0..groups * len).map(at).collect::<Vec<_>>()).reshape(shape).unwrap();
+            let targets = vector(device, &(0..groups).map(key).collect::<Vec<_>>());
+            let targets = targets.reshape([[1, groups], [groups, 1]][axis]).unwrap();
+            let chosen =
+                |group| usize::try_from(key(group)).ok().filter(|&index| index < len).map(|index| value(group, index));
+            let expected: Vec<_> = (0..groups).map(|group| chosen(group).unwrap_or(f32::NEG_INFINITY)).collect();
+            let narrow = x.cast::<castiron::bf16>().unwrap();
+            for x in [x.lazy(), narrow.lazy().cast::<f32>()] {
+                let picked = x.index(axis).eq(targets.lazy().repeat(axis)).select(&x, f32::NEG_INFINITY).max(axis);
+                assert_eq!(picked.eval().unwrap().to_vec().unwrap(), expected, "{shape:?} on {device}");
+            }
+        }
+    }
+}

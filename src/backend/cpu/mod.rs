@@ -3,6 +3,7 @@
 //! - `simd`: instruction sets, and the loop that the compiler vectorises for each.
 //! - `cast`, `chain`, `noise` and `fused`: kernels on one cache-sized block.
 //! - `flat`, `loops`, `groups` and `products`: walk memory in blocks, on the threads of `threads`, as `policy` says.
+//!   `compiled` keeps their kernels from one job to the next.
 //! - `device` and `memory`: the `Backend`.
 //!
 //! Whatever enters from outside, and each thread's share of it, runs in `environment`'s guard.
@@ -10,6 +11,8 @@
 pub(crate) mod cast;
 #[cfg(feature = "std")]
 mod chain;
+#[cfg(feature = "std")]
+mod compiled;
 #[cfg(feature = "std")]
 mod device;
 mod environment;

@@ -32,11 +32,18 @@ pub(crate) unsafe fn consecutive(simd: Simd, seed: u64, start: u64, len: usize, 
 #[cfg(feature = "std")]
 pub(crate) unsafe fn at(simd: Simd, seed: u64, offset: u64, positions: &[u64], out: *mut Register) -> *const u8 {
     let first = positions.first().copied().unwrap_or(0);
-    let strays =
-        positions.iter().enumerate().fold(0, |strays, (index, at)| strays | at ^ first.wrapping_add(index as u64));
+    let mut strays = [0];
+    simd.vectorise(
+        &mut strays,
+        #[inline(always)]
+        move |strays| {
+            strays[0] =
+                positions.iter().enumerate().fold(0, |any, (index, at)| any | at ^ first.wrapping_add(index as u64));
+        },
+    );
     // SAFETY: passed on from the caller.
     unsafe {
-        if strays == 0 {
+        if strays == [0] {
             return consecutive(simd, seed, offset.wrapping_add(first), positions.len(), out);
         }
         let block = super::simd::Block::unary(simd, positions.as_ptr().cast(), out.cast(), positions.len());

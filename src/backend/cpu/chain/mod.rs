@@ -33,15 +33,15 @@ impl Chain {
 
     fn is_as_wide_as(simd: Simd) -> bool {
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-        return simd.is_avx2();
+        return simd.is_avx2() || simd.has_avx512_bf16();
         #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
         false
     }
 
     /// # Safety
-    /// Chains must be available. Each port must be aligned and hold its values, and a target overlap no other port but
+    /// The level must have chains. Each port must be aligned and hold its values, and a target overlap no other port but
     /// as [`Writing::InPlace`] allows. If the chain reduces, a line must consist of whole runs, and if it packs, of whole bytes.
-    pub unsafe fn run(&self, sweep: Sweep<'_>, mut ahead: Ahead<'_>) {
+    pub unsafe fn run(&self, simd: Simd, sweep: Sweep<'_>, mut ahead: Ahead<'_>) {
         let sweep @ Sweep { ports, len, writing, .. } = sweep.joined();
         let starts_a_run = |port: &Port| len <= 1 << port.shift || len.is_multiple_of(1 << port.shift.min(5));
         let can_overlap = len >= WINDOW && writing != Writing::InPlace && ports.iter().all(starts_a_run);
@@ -49,25 +49,25 @@ impl Chain {
         // SAFETY: passed on from the caller.
         unsafe {
             if swept > 0 {
-                self.run_windows(&Sweep { len: swept, ..sweep }, &mut ahead);
+                self.run_windows(simd, &Sweep { len: swept, ..sweep }, &mut ahead);
             }
             if swept < len {
-                self.run_ends(&sweep, &mut ahead);
+                self.run_ends(simd, &sweep, &mut ahead);
             }
         }
     }
 
     /// For lines of at least a window. The last window of each overlaps the one before it, if need be.
-    unsafe fn run_windows(&self, sweep: &Sweep<'_>, ahead: &mut Ahead<'_>) {
+    unsafe fn run_windows(&self, simd: Simd, sweep: &Sweep<'_>, ahead: &mut Ahead<'_>) {
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
         // SAFETY: passed on from the caller.
         unsafe {
-            x86::run(self, sweep, ahead);
+            x86::run(self, simd, sweep, ahead);
         }
     }
 
     /// What is left of each line after its whole windows goes through padded copies, a few lines at a time.
-    unsafe fn run_ends(&self, &Sweep { ports, lines, len, .. }: &Sweep<'_>, ahead: &mut Ahead<'_>) {
+    unsafe fn run_ends(&self, simd: Simd, &Sweep { ports, lines, len, .. }: &Sweep<'_>, ahead: &mut Ahead<'_>) {
         type Pad = [u32; WINDOW];
         let (first, batch) = (len / WINDOW * WINDOW, lines.min(8));
         let mut memory = SmallVec::<[Pad; 32]>::new();
@@ -90,7 +90,7 @@ impl Chain {
                 for ((values, bytes), pad) in (self.targets..ports.len()).flat_map(rests) {
                     pad.copy_from_nonoverlapping(values, bytes);
                 }
-                self.run_windows(&Sweep { ports: &pads, lines, len: WINDOW, writing: Writing::Cached }, ahead);
+                self.run_windows(simd, &Sweep { ports: &pads, lines, len: WINDOW, writing: Writing::Cached }, ahead);
                 for ((values, bytes), pad) in (0..self.targets).flat_map(rests) {
                     values.copy_from_nonoverlapping(pad, bytes);
                 }

@@ -192,7 +192,11 @@ impl<'a> Evaluator<'a> {
                 if let Action::Chain(chain, ports) = &instruction.action {
                     let ports: SmallVec<[_; 8]> =
                         ports.iter().map(|&(slot, size)| Port::plain(values[slot], size)).collect();
-                    chain.run(Sweep { ports: &ports, lines: 1, len, writing: Writing::Cached }, Ahead::default());
+                    chain.run(
+                        self.simd,
+                        Sweep { ports: &ports, lines: 1, len, writing: Writing::Cached },
+                        Ahead::default(),
+                    );
                     continue;
                 }
                 let out = target.unwrap_or(registers.add(instruction.register).cast());

@@ -14,9 +14,10 @@ pub(crate) unsafe fn run(op: Primitive, dtype: DType, block: &Block) {
     // SAFETY: each arm reads and writes the primitive's types, or others of the same size.
     unsafe {
         match (op, dtype) {
-            (Select, _) => {
-                with_word!(dtype.size(), T => map!(block, |condition: u8, a: T, b: T| if condition != 0 { a } else { b }))
-            }
+            // Given an `if`, the compiler would choose between the addresses, and gather.
+            (Select, _) => with_word!(dtype.size(), T => {
+                map!(block, |condition: u8, a: T, b: T| b ^ (a ^ b) & T::from(condition != 0).wrapping_neg())
+            }),
             (And, DType::Bool) => map!(block, |a: u8, b: u8| a & b),
             (Or, DType::Bool) => map!(block, |a: u8, b: u8| a | b),
             (Xor, DType::Bool) => map!(block, |a: u8, b: u8| a ^ b),

@@ -6,7 +6,7 @@ use super::draft::{Draft, Nodes};
 use super::geometry::Geometry;
 use super::program::{Array, ArrayId, Program, Stage, Task};
 use super::reduce::Combiner;
-use super::search::searched;
+use super::search::Search;
 use crate::backend::cpu::chain::{self, Chain, REDUCED, SHORTEST_RUN, Source, Target, Term, WINDOW};
 use crate::backend::cpu::simd::Simd;
 use crate::dtype::DType;
@@ -197,27 +197,27 @@ impl Compiler<'_> {
     fn reduce(&mut self, id: NodeId) {
         let (node, level) = (self.kernel.node(id), self.value(id).level);
         let Step::Reduce(reducer, _) = node.step else { unreachable!("{node:?} is no reduction") };
-        let (from, keys) = match self.searched(id) {
-            Some([x, key]) => {
+        let (from, search) = match self.searched(id) {
+            Some((search, [x, key])) => {
                 self.compute(&[key]);
-                (self.elements(self.f32_or_bf16(x)), Some(self.array(key, Level::Group)))
+                (self.elements(self.f32_or_bf16(x)), Some((search, self.array(key, Level::Group))))
             }
             None => (self.unreduced(id), None),
         };
         self.program.arrays[from].extreme_readers += usize::from(level == Level::Group && node.dtype.size() == 2);
         let (combiner, to) = (Combiner::new(reducer, node.dtype), self.new_array(id, level));
         let pending = (level == Level::Group && self.geometry.strips() > 1).then(|| self.new_array(id, level));
-        let task = match keys {
-            Some(keys) => Task::Search { combiner, from, keys, to, pending },
+        let task = match search {
+            Some((search, keys)) => Task::Search { search, combiner, from, keys, to, pending },
             None => Task::Reduce { combiner, from, to, pending },
         };
         self.push(Level::Element, task);
         self.values[id as usize].arrays[level as usize] = Some((to, self.stage()));
     }
 
-    /// The elements and the key, if `Task::Search` does a reduction.
-    fn searched(&self, reduction: NodeId) -> Option<[NodeId; 2]> {
-        searched(self.kernel, reduction).filter(|&[_, key]| self.value(key).level == Level::Group)
+    /// With the elements and the key, if `Task::Search` does a reduction.
+    fn searched(&self, reduction: NodeId) -> Option<(Search, [NodeId; 2])> {
+        Search::of(self.kernel, reduction).filter(|&(_, [_, key])| self.value(key).level >= Level::Group)
     }
 
     /// The 16-bit floats, if a raised output is their greatest finite magnitude.

@@ -10,6 +10,7 @@ use std::ops::Range;
 /// With fewer groups side by side than this, vectors run along each group even if it has to be transposed for that.
 const FEWEST_LANES: usize = 32;
 
+#[derive(PartialEq, Eq, Hash)]
 pub(super) struct Geometry {
     /// The height and width of a group that is not cut short. A plan without groups is given some.
     sides: [usize; 2],
@@ -31,7 +32,7 @@ pub(super) struct Geometry {
 }
 
 /// How an axis of the plan is cut.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Cut {
     axis: usize,
     len: usize,

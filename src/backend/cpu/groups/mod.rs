@@ -20,18 +20,36 @@ mod view;
 mod worker;
 
 use super::Engine;
+use super::compiled::{Compiled, Numbers};
 use super::loops::bytes_moved;
 use super::memory::address;
+use super::simd::Simd;
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Groups, Level, Plan};
+use crate::recent::Recent;
 use geometry::Geometry;
 use indexed::Indices;
 use program::Program;
-use simplify::simplified;
+use simplify::{is_index, simplified};
 use smallvec::SmallVec;
 use transfer::Operand;
 use worker::Worker;
+
+/// What a program depends on besides its kernel.
+#[derive(PartialEq, Eq, Hash)]
+struct Context {
+    simd: Simd,
+    geometry: Geometry,
+    numbers: Numbers,
+    /// For each position.
+    are_indices: SmallVec<[bool; 8]>,
+    in_place: bool,
+}
+
+thread_local! {
+    static RECENT: Recent<Compiled<Context, Program>> = const { Recent::new() };
+}
 
 /// What the threads of a job share.
 struct Shared<'a> {
@@ -60,16 +78,27 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>, groups: &Groups) -> Res
         operands.push(Operand { track, map, base, indices: indices.iter().find(|it| Some(it.rows) == map.indexed) });
     }
     let geometry = Geometry::new(plan, groups, &engine.policy);
-    // SAFETY: a uniform track has one address, which the job's memory holds.
-    let kernel = simplified(job, &geometry, &|track| unsafe { operands[track].read_first(engine.simd) });
-    let program = Program::new(&kernel, plan, &geometry, engine.simd, in_place);
+    let is_read = |track: usize| track < plan.inputs().len() || track >= plan.operands().len();
+    let uniform = |track: usize| {
+        // SAFETY: a uniform track has one address, which the job's memory holds.
+        (is_read(track) && geometry.levels[track] == Level::Uniform)
+            .then(|| unsafe { operands[track].read_first(engine.simd) })
+    };
+    let numbers = job.scalars.iter().copied().map(Some).chain((0..operands.len()).map(uniform)).collect();
+    let are_indices = (plan.operands().len()..operands.len()).map(|track| is_index(plan, groups, track)).collect();
+    let context = Context { simd: engine.simd, geometry, numbers, are_indices, in_place };
+    let compiled = Compiled::get(&RECENT, job.kernel, context, |Context { geometry, numbers, are_indices, .. }| {
+        let kernel = simplified(job, &numbers[job.scalars.len()..], are_indices);
+        Program::new(&kernel, plan, geometry, engine.simd, in_place)
+    });
+    let (geometry, program) = (&compiled.context.geometry, &compiled.loops);
     for &(track, bits) in &program.uniform_outputs {
         // SAFETY: the memory holds the track's one address, and nothing else uses an output.
         unsafe { operands[track].write_first(engine.simd, bits) };
     }
     let bytes = bytes_moved(plan);
     let is_large = engine.streams(bytes);
-    let shared = Shared { engine, geometry: &geometry, program: &program, operands: &operands, in_place, is_large };
+    let shared = Shared { engine, geometry, program, operands: &operands, in_place, is_large };
     engine.share(geometry.panels(), bytes, &|panels| {
         // SAFETY: the caller vouches for the job, and each range of panels goes to one thread.
         unsafe { Worker::new(&shared)?.run(panels) };

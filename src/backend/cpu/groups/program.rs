@@ -2,6 +2,7 @@
 
 use super::geometry::{Geometry, Strip};
 use super::reduce::Combiner;
+use super::search::Search;
 use super::view::Shape;
 use crate::backend::cpu::chain::{Chain, REDUCED};
 use crate::backend::cpu::fused::Schedule;
@@ -125,8 +126,9 @@ pub(super) enum Task {
         to: ArrayId,
         pending: Option<ArrayId>,
     },
-    /// As `Reduce`, for the number of each group's first element that is NaN or has the bits of its key.
+    /// As `Reduce`, with a key for each group.
     Search {
+        search: Search,
         combiner: Combiner,
         from: ArrayId,
         keys: ArrayId,

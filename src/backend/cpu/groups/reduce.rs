@@ -144,7 +144,7 @@ impl Combiner {
                 } else if taken == REDUCED {
                     let ports = [Port { shift: REDUCED.ilog2(), ..out.port() }, from.port()];
                     let sweep = Sweep { ports: &ports, lines, len, writing: Writing::Cached };
-                    Chain::reducing(self.reducer).run(sweep, Ahead::default());
+                    Chain::reducing(self.reducer).run(simd, sweep, Ahead::default());
                 } else if across {
                     for line in 0..shape.lines {
                         let next = (2 * line + 1 < lines).then(|| from.at(2 * line + 1, 0).cast_const());

@@ -1,8 +1,9 @@
-//! The second half of an argmax or argmin of floats. Few elements match, so it looks through many at a time for any.
+//! Reductions that only look for one element of each group, by a key.
 
 use super::chain::args;
 use super::view::{Shape, View};
 use crate::backend::cpu::simd::{Simd, with_type};
+use crate::backend::cpu::words::read_word;
 use crate::dtype::DType;
 use crate::plan::Level;
 use crate::program::Primitive::{Eq, Ne, Or, Select};
@@ -11,8 +12,84 @@ use std::mem::MaybeUninit;
 
 const LANES: usize = 64;
 
-/// If a node finds the first element of each group that is NaN or has the bits of a key: the `f32` elements and key.
-pub(super) fn searched(kernel: &Kernel, id: NodeId) -> Option<[NodeId; 2]> {
+#[derive(Clone, Copy)]
+pub(super) enum Search {
+    /// The second half of an argmax or argmin: the number of the first element that is NaN or has the key's bits.
+    First,
+    /// The element whose number the key is, or −∞. That is how a cross-entropy finds its target's logit.
+    Numbered,
+}
+
+impl Search {
+    /// If a node is one: with its `f32` elements, and the key.
+    pub fn of(kernel: &Kernel, id: NodeId) -> Option<(Self, [NodeId; 2])> {
+        first(kernel, id).map(|nodes| (Self::First, nodes)).or_else(|| Some((Self::Numbered, numbered(kernel, id)?)))
+    }
+
+    /// A group is a line, or `across` the lines one place in each. Its elements here are numbered from `first`.
+    ///
+    /// # Safety
+    /// `from` must hold an array of `f32` or `bf16` of this shape. `keys` must hold one for each of its groups, and `found`
+    /// have room for as many results, apart from both.
+    pub unsafe fn run(
+        self,
+        simd: Simd,
+        from: (View, Shape),
+        (first, across): (usize, bool),
+        [keys, found]: [*mut u8; 2],
+    ) {
+        use std::slice::{from_raw_parts, from_raw_parts_mut};
+        let groups = if across { from.1.len } else { from.1.lines };
+        // SAFETY: the caller vouches for the memory, whose types are those of the nodes.
+        unsafe {
+            match self {
+                Self::First => find_first(
+                    simd,
+                    from,
+                    (first, across),
+                    from_raw_parts(keys.cast(), groups),
+                    from_raw_parts_mut(found.cast(), groups),
+                ),
+                Self::Numbered => find_numbered(
+                    from,
+                    (first, across),
+                    from_raw_parts(keys.cast(), groups),
+                    from_raw_parts_mut(found.cast(), groups),
+                ),
+            }
+        }
+    }
+}
+
+fn numbered(kernel: &Kernel, id: NodeId) -> Option<[NodeId; 2]> {
+    let (node, step) = (kernel.node(id), |id: NodeId| &kernel.node(id).step);
+    let is_max = (node.dtype, &node.step) == (DType::F32, &Step::Reduce(Reducer::Max, Level::Group));
+    let &[is_chosen, x, none] = args(kernel, *node.args.first().filter(|_| is_max)?, Select)? else { return None };
+    let &[number, key] = args(kernel, is_chosen, Eq)? else { return None };
+    let index = *kernel.node(number).args.first().filter(|_| *step(number) == Step::Reinterpret)?;
+    let least = Step::Constant(f32::NEG_INFINITY.to_bits().into());
+    let is_numbered = kernel.node(key).dtype == DType::I64 && *step(index) == Step::Index(Level::Group);
+    (is_numbered && *step(none) == least).then_some([x, key])
+}
+
+unsafe fn find_numbered(
+    (from, Shape { lines, len }): (View, Shape),
+    (first, across): (usize, bool),
+    keys: &[u64],
+    found: &mut [MaybeUninit<f32>],
+) {
+    for (group, (&key, found)) in keys.iter().zip(found).enumerate() {
+        let place =
+            Some(key.wrapping_sub(first as u64)).filter(|&place| place < if across { lines } else { len } as u64);
+        found.write(place.map_or(f32::NEG_INFINITY, |place| {
+            let at = if across { from.at(place as usize, group) } else { from.at(group, place as usize) };
+            // SAFETY: the place lies within the array, for which the caller vouches.
+            f32::from_bits((unsafe { read_word(at, from.size) } as u32) << (32 - 8 * from.size))
+        }));
+    }
+}
+
+fn first(kernel: &Kernel, id: NodeId) -> Option<[NodeId; 2]> {
     let (node, step) = (kernel.node(id), |id: NodeId| &kernel.node(id).step);
     let candidate = *node.args.first().filter(|_| node.step == Step::Reduce(Reducer::Min, Level::Group))?;
     let &[matches, index, none] = args(kernel, candidate, Select)? else { return None };
@@ -25,12 +102,8 @@ pub(super) fn searched(kernel: &Kernel, id: NodeId) -> Option<[NodeId; 2]> {
     (are_f32 && gives_index && args(kernel, is_nan, Ne)? == [x, x]).then_some(floats)
 }
 
-/// Writes the number of each group's first match, counted from `first`, or `u64::MAX`. A group is a line,
-/// or `across` the lines one place in each.
-///
-/// # Safety
-/// `from` must hold an array of `f32` or `bf16` of this shape.
-pub(super) unsafe fn find_first(
+/// Few elements match, so it looks through many at a time for any. A group that has none gets `u64::MAX`.
+unsafe fn find_first(
     simd: Simd,
     (from, Shape { lines, len }): (View, Shape),
     (first, across): (usize, bool),

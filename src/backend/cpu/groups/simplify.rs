@@ -1,27 +1,25 @@
 //! Rewrites a job's kernel into one with the same results that is cheaper on arrays.
 
-use super::geometry::Geometry;
 use crate::backend::Job;
 use crate::backend::cpu::fused::Schedule;
 use crate::dtype::DType;
-use crate::plan::Level;
+use crate::plan::{Groups, Level, Plan};
 use crate::program::{Args, Kernel, NodeId, Primitive, Reducer, Step};
 use crate::scalar::Conversion;
 
 /// Every uniform value of the result is a constant, but for a raised output.
-/// `read(track)` gives the pattern on a uniform track.
-pub(super) fn simplified(job: &Job<'_>, geometry: &Geometry, read: &dyn Fn(usize) -> u64) -> Kernel {
+/// `uniform` has the pattern of each track that has only one, and `are_indices` an [`is_index`] for each position.
+pub(super) fn simplified(job: &Job<'_>, uniform: &[Option<u64>], are_indices: &[bool]) -> Kernel {
     let inputs = job.plan.inputs().len();
     let mut kernel = Kernel { nodes: job.kernel.nodes[..inputs].into(), outputs: Args::new() };
     kernel.nodes.reserve(job.kernel.nodes.len());
     let mut renumbered = Vec::<NodeId>::with_capacity(job.kernel.nodes.len());
     for node in &job.kernel.nodes {
         let (dtype, args): (_, Args) = (node.dtype, node.args.iter().map(|&arg| renumbered[arg as usize]).collect());
-        let on_track = |track: usize| {
-            (geometry.levels[track] == Level::Uniform).then(|| Step::Constant(dtype.canonical(read(track))))
-        };
+        let on_track = |track: usize| uniform[track].map(|bits| Step::Constant(dtype.canonical(bits)));
         let step = match node.step {
             Step::Input(input) => on_track(input),
+            Step::Position(position) if are_indices[position] => Some(Step::Index(Level::Group)),
             Step::Position(position) => on_track(job.plan.operands().len() + position),
             Step::Scalar(index) => Some(Step::Constant(job.scalars[index])),
             Step::Constant(_) | Step::Index(_) | Step::Reduce(..) => None,
@@ -39,6 +37,22 @@ pub(super) fn simplified(job: &Job<'_>, geometry: &Geometry, read: &dyn Fn(usize
     kernel.outputs = job.kernel.outputs.iter().map(|&id| renumbered[id as usize]).collect();
     kernel.drop_unused();
     kernel
+}
+
+/// Whether a position is the number of each element in its group, which is a whole row or column.
+pub(super) fn is_index(plan: &Plan, groups: &Groups, track: usize) -> bool {
+    let (Some([height, width]), [rows, columns]) = (groups.group, plan.matrix()) else { return false };
+    let axis = match () {
+        () if height.min(rows) == 1 && width >= columns => plan.shape.len() - 1,
+        () if width.min(columns) == 1 && height >= rows => plan.shape.len() - 2,
+        () => return false,
+    };
+    let (position, map) = (&plan.tracks[track], &groups.maps[track]);
+    let steps_so = |(other, &stride): (usize, &isize)| plan.shape[other] == 1 || stride == isize::from(other == axis);
+    map.level == Level::Element
+        && map.blocks[axis] == 1
+        && position.offset == 0
+        && position.strides.iter().enumerate().all(steps_so)
 }
 
 /// The result of a step whose arguments are all constants.

@@ -5,7 +5,6 @@ use super::chain::clear_where_false;
 use super::geometry::{Panel, Strip};
 use super::program::{Array, ArrayId, Formula, Stage, Task};
 use super::reduce::{Combiner, greatest_magnitude, sum_lines};
-use super::search::find_first;
 use super::transfer::{Direction, Placement, Region};
 use super::view::{Shape, View};
 use crate::backend::cpu::chain::{Chain, Port, REDUCED, SHORTEST_RUN, Sweep, Writing};
@@ -258,7 +257,7 @@ impl<'a> Worker<'a> {
         // SAFETY: the caller vouches for the arrays. Their parts below hold whole blocks and bytes.
         let mut run = |ports: &[Port], shape @ Shape { lines, len }| unsafe {
             let (ports, guard) = ports.split_at(1 + sources.len());
-            chain.run(Sweep { ports, lines, len, writing }, ahead.reborrow());
+            chain.run(engine.simd, Sweep { ports, lines, len, writing }, ahead.reborrow());
             guard.iter().for_each(|&guard| clear_where_false(engine.simd, guard, ports[0], shape));
         };
         let shape = geometry.shape(Level::Element, strip);
@@ -321,11 +320,9 @@ impl<'a> Worker<'a> {
                     self.reduce(combiner, [from, to], self.shared.program.cost(task), strip);
                     self.carry(combiner, to, pending, strip);
                 }
-                Task::Search { ref combiner, from, keys, to, pending } => {
-                    let groups = strip.panel.groups();
-                    let keys = std::slice::from_raw_parts(self.slots[keys].view.start.cast(), groups);
-                    let found = std::slice::from_raw_parts_mut(self.slots[to].view.start.cast(), groups);
-                    find_first(simd, self.array(from, strip), (strip.elements.start, geometry.is_across), keys, found);
+                Task::Search { search, ref combiner, from, keys, to, pending } => {
+                    let by_group = [keys, to].map(|array| self.slots[array].view.start);
+                    search.run(simd, self.array(from, strip), (strip.elements.start, geometry.is_across), by_group);
                     self.carry(combiner, to, pending, strip);
                 }
                 Task::Raise { from, dtype, skips_non_finite, track } => {

@@ -5,7 +5,7 @@ use super::{Extent, Window, bytes_moved};
 use crate::backend::cpu::Engine;
 use crate::backend::cpu::chain::{Chain, Port, Sweep, WINDOW, Writing};
 use crate::backend::cpu::fused::Schedule;
-use crate::backend::cpu::simd::{Ahead, Lookahead};
+use crate::backend::cpu::simd::{Ahead, Lookahead, Simd};
 use crate::plan::{Access, Plan, Track};
 use smallvec::SmallVec;
 use std::{convert::Infallible, ops::Range};
@@ -20,6 +20,7 @@ pub(super) fn operands<'a>(plan: &'a Plan, bases: &[*mut u8], numbers: &[usize])
 }
 
 struct Job<'a> {
+    simd: Simd,
     chain: &'a Chain,
     operands: Operands<'a>,
     outputs: usize,
@@ -65,7 +66,7 @@ pub(super) unsafe fn try_run(engine: &Engine, plan: &Plan, bases: &[*mut u8], sc
     };
     let widest = operands.iter().map(|(track, _)| track.bits as usize).max().unwrap_or(0);
     let tiling = Tiling::new(plan, &engine.policy, engine.policy.stream_block_len(widest, widest));
-    let job = Job { chain, operands, outputs, tiling, writing, is_large };
+    let job = Job { simd: engine.simd, chain, operands, outputs, tiling, writing, is_large };
     let Ok(()) = engine.share::<Infallible>(job.tiling.len(), bytes, &|tiles| {
         // SAFETY: the caller vouches for the job, and each range of tiles goes to one thread.
         unsafe { job.run(tiles) };
@@ -92,7 +93,7 @@ impl Job<'_> {
                     self.windows(&tile).map(|window| port(window.moved([plane, 0, 0]))).collect();
                 let sweep = Sweep { ports: &ports, lines, len, writing: self.writing };
                 // SAFETY: the ports are one plane of a tile, and an output is either apart from an input or in step with it.
-                unsafe { self.chain.run(sweep, Ahead::new(&mut cursors, [1, 1])) };
+                unsafe { self.chain.run(self.simd, sweep, Ahead::new(&mut cursors, [1, 1])) };
             }
         }
     }

@@ -13,17 +13,27 @@ mod worker;
 pub(crate) use window::{Extent, Window, copy, copy_looking_ahead};
 
 use super::cast::Route;
+use super::compiled::{Compiled, Numbers};
 use super::fused::Schedule;
 use super::policy::Policy;
-use super::simd::LINE;
+use super::simd::{LINE, Simd};
 use super::{Engine, flat::Pass, memory::address};
 use crate::backend::Job;
 use crate::error::Result;
 use crate::plan::{Access, Level, Loop, Plan, Track};
+use crate::recent::Recent;
 
 use smallvec::SmallVec;
 use tiling::Tiling;
 use worker::Worker;
+
+/// A kernel no longer than this is as soon compiled as found.
+const NODES_OF_A_CLIP: usize = 4;
+
+thread_local! {
+    /// The number is that of the positions.
+    static RECENT: Recent<Compiled<(Simd, usize, Numbers), Schedule>> = const { Recent::new() };
+}
 
 /// What the threads of a job share.
 struct Task<'a> {
@@ -75,7 +85,16 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
     };
     // SAFETY: a uniform track's one address is valid.
     let uniform = |input: usize| is_uniform(&plan.tracks[input]).then(|| unsafe { first(input).read(engine.simd) });
-    let schedule = Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform, engine.simd);
+    let compile = || Schedule::new(job.kernel, job.scalars, plan.positions().len(), &uniform, engine.simd);
+    let (fresh, kept);
+    let schedule = if job.kernel.nodes.len() <= NODES_OF_A_CLIP {
+        fresh = compile();
+        &fresh
+    } else {
+        let numbers = job.scalars.iter().copied().map(Some).chain((0..inputs).map(uniform)).collect();
+        kept = Compiled::get(&RECENT, job.kernel, (engine.simd, plan.positions().len(), numbers), |_| compile());
+        &kept.loops
+    };
     let copy = Route::copy(job.kernel.nodes[0].dtype);
     let route = if schedule.is_identity() { Some((&copy, None)) } else { schedule.as_route() };
     if let Some((route, noise)) = route.filter(|_| is_plain(plan)) {
@@ -89,7 +108,7 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
 
     // SAFETY: the caller vouches for the job.
     if unsafe {
-        chained::try_run(engine, plan, &bases, &schedule) || staged::try_run(engine, job, &bases, &schedule, &uniform)?
+        chained::try_run(engine, plan, &bases, schedule) || staged::try_run(engine, job, &bases, schedule, &uniform)?
     } {
         return Ok(());
     }
@@ -116,7 +135,7 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
         bases: &bases,
         is_transposition: schedule.is_identity() && inputs == 1 && plan.tracks[0].access == Access::Transposed,
         route: route.map(|(route, _)| route).filter(|route| is_unpacked_and_apart && route.is_native(engine.simd)),
-        schedule: &schedule,
+        schedule,
         has_plain_rows: tiling.block[..2] == [1, 1]
             && plan.outputs().len() == 1
             && plan.tracks.iter().all(is_plain_row),

@@ -155,7 +155,7 @@ pub(crate) unsafe fn copy_looking_ahead(
         // SAFETY: each plane and each row is part of the box.
         unsafe {
             match (from.bits, to.bits) {
-                (0, _) => each_row.for_each(|(from, to)| count(from, to, columns)),
+                (0, _) => each_row.for_each(|(from, to)| count(simd, from, to, columns)),
                 (4, _) if from.strides[1] == 1 && from.strides[2] != 1 => {
                     unpack_transposed(simd, from, to, rows, columns)
                 }
@@ -224,12 +224,22 @@ unsafe fn store_transposed(simd: Simd, from: Window, to: Window, [rows, columns]
     }
 }
 
-unsafe fn count(position: Window, to: Window, len: usize) {
-    let (mut next, first) = (position.start, to.address().cast::<u64>());
-    for index in 0..len {
-        // SAFETY: the caller gives room for `len` elements.
-        unsafe { first.offset(index as isize * to.strides[2]).write(next as u64) };
-        next = next.wrapping_add_signed(position.strides[2]);
+unsafe fn count(simd: Simd, position: Window, to: Window, len: usize) {
+    let (start, first) = (position.start, to.address().cast::<u64>());
+    // SAFETY: the caller gives room for `len` elements.
+    unsafe {
+        if position.strides[2] == 1 && to.strides[2] == 1 {
+            return simd.fill(
+                first,
+                len,
+                #[inline(always)]
+                move |index| start.wrapping_add(index) as u64,
+            );
+        }
+        for index in 0..len as isize {
+            let next = start.wrapping_add_signed(index.wrapping_mul(position.strides[2]));
+            first.offset(index * to.strides[2]).write(next as u64);
+        }
     }
 }
 

@@ -33,7 +33,7 @@ pub(crate) use {
 pub(crate) const LINE: usize = 64;
 
 /// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Simd(Level);
 
 impl Simd {

@@ -3,7 +3,7 @@
 use super::{Native, Simd};
 use core::arch::{aarch64::*, asm};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Level {
     Portable,
     Neon,

@@ -2,7 +2,7 @@
 
 use super::{Native, Simd};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Level {
     Portable,
 }

@@ -1,13 +1,15 @@
-//! x86-64. The AVX-512 level widens the compiler's loops and shares the hand-written AVX2 kernels.
+//! x86-64. Both AVX-512 levels widen the compiler's loops and share the hand-written AVX2 kernels. The higher one also
+//! has chains of its own.
 
 use super::{LINE, Native, Simd, baseline};
 use core::arch::x86_64::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Level {
     Portable,
     Avx2,
     Avx512,
+    Avx512Bf16,
 }
 
 #[cfg(feature = "std")]
@@ -20,15 +22,17 @@ macro_rules! has {
 }
 
 impl Level {
-    pub const ALL: &[Self] = &[Self::Portable, Self::Avx2, Self::Avx512];
+    pub const ALL: &[Self] = &[Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
 
     #[inline(always)]
     pub fn is_present(self) -> bool {
         let has_avx2 = || has!("avx2", "f16c", "fma");
+        let has_avx512 = || has_avx2() && has!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl");
         match self {
             Self::Portable => true,
             Self::Avx2 => has_avx2(),
-            Self::Avx512 => has_avx2() && has!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+            Self::Avx512 => has_avx512(),
+            Self::Avx512Bf16 => has_avx512() && has!("avx512bf16", "avx512vbmi"),
         }
     }
 
@@ -45,7 +49,7 @@ impl Level {
 
     #[cfg(feature = "std")]
     pub fn name(self) -> &'static str {
-        ["portable", "avx2", "avx512"][self as usize]
+        ["portable", "avx2", "avx512", "avx512bf16"][self as usize]
     }
 }
 
@@ -68,7 +72,7 @@ pub(super) unsafe fn vectorise<T>(level: Level, out: &mut [T], body: impl FnOnce
         match level.fixed() {
             Level::Portable => baseline(out, body),
             Level::Avx2 => avx2(out, body),
-            Level::Avx512 => avx512(out, body),
+            Level::Avx512 | Level::Avx512Bf16 => avx512(out, body),
         }
     }
 }
@@ -84,6 +88,12 @@ impl Simd {
     #[cfg(feature = "std")]
     pub fn is_avx2(self) -> bool {
         self.0 == Level::Avx2
+    }
+
+    /// With the byte permutes of VBMI.
+    #[cfg(feature = "std")]
+    pub fn has_avx512_bf16(self) -> bool {
+        self.0 == Level::Avx512Bf16
     }
 
     /// With F16C and FMA.

@@ -10,6 +10,11 @@ use crate::scalar::{Conversion, Mode, Overflow};
 use DType::*;
 use Primitive::*;
 
+/// One for each kind of window, or the best where there are no chains.
+fn engines_with_chains() -> Vec<Engine> {
+    engines().filter(|engine| engine.simd.name() == "avx2" || engine.simd == Simd::best()).collect()
+}
+
 fn with_inputs(dtypes: &[DType]) -> Kernel {
     let mut kernel = Kernel::default();
     dtypes.iter().enumerate().for_each(|(input, &dtype)| _ = kernel.push(dtype, Step::Input(input), &[]));
@@ -83,6 +88,32 @@ fn random_chains_equal_the_interpreter() {
     }
 }
 
+#[test]
+fn chains_widen_every_code_and_narrow_to_every_type() {
+    let rng = &mut Rng::with_seed(19);
+    let types = [BF16, F16, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz, F6E2M3, F6E3M2, F4E2M1, I8, U8, I4, U4];
+    let modes = [Mode::new(), Mode::SATURATE, Mode::new().overflow(Overflow::NonFinite)];
+    let pairs = types
+        .into_iter()
+        .flat_map(|narrow| [(narrow, F32, modes[0])].into_iter().chain(modes.map(|mode| (F32, narrow, mode))));
+    for (from, to, mode) in pairs {
+        let mut values = sources(rng, from);
+        // Rare values send a whole window another way. In order, most windows have none.
+        let mut ordered = values.clone();
+        ordered.sort_unstable();
+        values.extend(ordered);
+        values.resize(values.len().next_multiple_of(128), 0);
+        let ones = vec![1f32.to_bits().into(); values.len()];
+        check_rows(
+            &engines_with_chains(),
+            &folded(&[from, F32], &[Mul], to, mode),
+            &[values, ones],
+            128,
+            Level::Element,
+        );
+    }
+}
+
 /// Mostly near 1, with the `dropped` low bits clear.
 fn random_scale(rng: &mut Rng, dropped: u32) -> u64 {
     let bits = if rng.u8(..12) == 0 { pattern(rng, F32) } else { rng.u64(115 << 23..139 << 23) };
@@ -103,7 +134,7 @@ fn quantising_by_any_scale_equals_the_interpreter() {
             |_| if rng.u16(..300) == 0 { pattern(rng, BF16) } else { rng.u64(122 << 7..136 << 7) | rng.u64(..2) << 15 };
         let values = (0..128 * len).map(value).collect();
         let scales = (0..128).map(|_| random_scale(rng, dropped)).collect();
-        check_rows(&[engines().last().unwrap()], &kernel, &[values, scales], len, Level::Element);
+        check_rows(&engines_with_chains(), &kernel, &[values, scales], len, Level::Element);
     }
 }
 
@@ -144,7 +175,7 @@ fn dequantising_by_tables_equals_the_interpreter() {
         };
         let mut inputs = vec![(0..200 * len).map(code).collect()];
         inputs.extend(ops.iter().map(|_| (0..200).map(|_| random_scale(rng, dropped)).collect()));
-        check_rows(&[engines().last().unwrap()], &kernel, &inputs, len, Level::Element);
+        check_rows(&engines_with_chains(), &kernel, &inputs, len, Level::Element);
     }
 }
 
@@ -216,8 +247,10 @@ fn large_jobs_with_transposed_inputs_equal_the_interpreter() {
             Operand::with_layout(rng, dtype, dtype.packed_bits(), layout)
         };
         let operands: Vec<_> = kernel.input_dtypes().chain(kernel.output_dtypes()).enumerate().map(operand).collect();
-        let engine = Engine { simd: Simd::best(), policy: Policy::new(tuned) };
-        compare_on(&engine, kernel, &[], &operands, Layout::row_major(&shape).unwrap(), false);
+        for Engine { simd, .. } in engines_with_chains() {
+            let engine = Engine { simd, policy: Policy::new(tuned) };
+            compare_on(&engine, kernel, &[], &operands, Layout::row_major(&shape).unwrap(), false);
+        }
     }
 }
 
@@ -248,6 +281,8 @@ fn chains_over_bands_equal_the_interpreter() {
             "cpu_group_strip" => 20_000,
             _ => default,
         };
-        compare_on(&Engine { simd: Simd::best(), policy: Policy::new(tuned) }, &kernel, &[], &operands, dense, false);
+        for Engine { simd, .. } in engines_with_chains() {
+            compare_on(&Engine { simd, policy: Policy::new(tuned) }, &kernel, &[], &operands, dense.clone(), false);
+        }
     }
 }

@@ -1,133 +1,133 @@
-//! The sequences of `program::function` on a group.
-#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
+//! The sequences of `program::function` on four vectors at a time.
+#![expect(
+    unsafe_op_in_unsafe_fn,
+    reason = "all is intrinsics, under one contract: the vector's level and a whole group"
+)]
 
 use super::formats::Single;
 use super::group::*;
+use super::vector::Vector;
 use super::{Through, run};
 use crate::backend::cpu::simd::{Block, Streaming};
 use crate::dtype::DType;
 use crate::program::Primitive::{self, *};
-use crate::program::function::{Machine, Real, half, single, with_sequence};
+use crate::program::function::Machine;
 use core::arch::x86_64::*;
 
-/// Evaluates `$then!` of a decoder that reads `f32` and applies the sequence of `$op`.
-macro_rules! with_function {
-    ($op:expr, $then:ident) => {
-        match $op {
-            ExpSingle => $then!(Vanishing(with_function!(@ single::exp))),
-            ExpHalf => $then!(Vanishing(with_function!(@ half::exp))),
-            op => with_sequence!(op, sequence => $then!(with_function!(@ sequence))),
-        }
-    };
-    (@ $sequence:path) => { Applied(#[inline(always)] |x| $sequence(Real(x)).0) };
+pub(crate) trait Sequence: Copy {
+    unsafe fn apply<V: Vector>(x: [V; 4]) -> [V; 4];
 }
+
+/// Evaluates `$body` with `$alias` naming the [`Sequence`] of `$op`.
+macro_rules! with_function {
+    ($op:expr, $alias:ident => $body:expr) => {{
+        use $crate::backend::cpu::cast::x86::function::{Group, Sequence, Vanishing};
+        use $crate::program::Primitive::{ExpHalf, ExpSingle};
+        use $crate::program::function::{Real, half, single, with_sequence};
+        match $op {
+            ExpSingle => with_function!(@ single::exp, Plain, $alias = Vanishing<Plain> => $body),
+            ExpHalf => with_function!(@ half::exp, Plain, $alias = Vanishing<Plain> => $body),
+            op => with_sequence!(op, sequence => with_function!(@ sequence, Plain, $alias = Plain => $body)),
+        }
+    }};
+    (@ $sequence:path, $plain:ident, $alias:ident = $type:ty => $body:expr) => {{
+        #[derive(Clone, Copy, Default)]
+        struct $plain;
+        impl Sequence for $plain {
+            #[inline(always)]
+            unsafe fn apply<V: Vector>(x: [V; 4]) -> [V; 4] {
+                $sequence(Real(Group::new(x))).0.vectors()
+            }
+        }
+        type $alias = $type;
+        $body
+    }};
+}
+pub(crate) use with_function;
 
 /// Applies a sequence to a block of `f32`.
 pub(super) unsafe fn run_block(op: Primitive, block: &Block, streaming: Option<Streaming>) -> bool {
-    macro_rules! looped {
-        ($function:expr) => {
-            run(&Through($function, Single), block, streaming)
-        };
-    }
-    with_function!(op, looped)
-}
-
-/// A function that applies a sequence to two groups where they lie.
-pub(crate) fn in_place(op: Primitive) -> unsafe fn(&mut [Floats; 2]) {
-    #[target_feature(enable = "avx2,f16c,fma")]
-    unsafe fn apply(function: impl Decode, groups: &mut [Floats; 2]) {
-        for group in groups {
-            *group = function.decode(group.as_ptr().cast());
-        }
-    }
-    macro_rules! pointer {
-        ($function:expr) => {
-            // SAFETY: whoever calls the pointer vouches for the processor.
-            |groups| unsafe { apply($function, groups) }
-        };
-    }
-    with_function!(op, pointer)
+    with_function!(op, Function => run(&Through(Applied(Function::default()), Single), block, streaming))
 }
 
 #[derive(Clone, Copy)]
-struct Applied<F>(F);
+struct Applied<S>(S);
 
-impl<F: Fn(Group) -> Group + Copy> Decode for Applied<F> {
+impl<S: Sequence> Decode for Applied<S> {
     const SIZE: usize = 4;
 
     #[inline(always)]
     unsafe fn decode(&self, from: *const __m256i) -> Floats {
-        self.0(Group(Single.decode(from))).0
+        S::apply(Single.decode(from))
     }
 }
 
 /// An exponential that gives its zeros without a multiplication that underflows. Those are slow, and a masked softmax is
 /// full of them.
-#[derive(Clone, Copy)]
-struct Vanishing<D>(D);
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Vanishing<S>(S);
 
-impl<D: Decode> Decode for Vanishing<D> {
-    const SIZE: usize = 4;
-
+impl<S: Sequence> Sequence for Vanishing<S> {
     #[inline(always)]
-    unsafe fn decode(&self, from: *const __m256i) -> Floats {
+    unsafe fn apply<V: Vector>(x: [V; 4]) -> [V; 4] {
         /// Below this, e^x is less than half the least subnormal.
         const FLOOR: f32 = -104.0;
-        let x = Single.decode(from);
-        let vanishes = each!(i in [0, 1, 2, 3] => _mm256_cmp_ps::<_CMP_LT_OQ>(x[i], _mm256_set1_ps(FLOOR)));
-        let powers = self.0.decode(each!(i in [0, 1, 2, 3] => _mm256_andnot_ps(vanishes[i], x[i])).as_ptr().cast());
-        each!(i in [0, 1, 2, 3] => _mm256_andnot_ps(vanishes[i], powers[i]))
+        let vanishes = each!(i in [0, 1, 2, 3] => V::less(x[i], V::splat(FLOOR.to_bits())));
+        let powers = S::apply(each!(i in [0, 1, 2, 3] => V::and_not(vanishes[i], x[i])));
+        each!(i in [0, 1, 2, 3] => V::and_not(vanishes[i], powers[i]))
     }
 }
 
-/// Only decoding makes one, so the processor has AVX2 and FMA.
 #[derive(Clone, Copy)]
-struct Group(Floats);
+pub(crate) struct Group<V>([V; 4]);
 
-impl Machine for Group {
+impl<V> Group<V> {
+    /// # Safety
+    /// The processor must have the vector's level.
+    #[inline(always)]
+    pub unsafe fn new(vectors: [V; 4]) -> Self {
+        Self(vectors)
+    }
+
+    #[inline(always)]
+    pub fn vectors(self) -> [V; 4] {
+        self.0
+    }
+}
+
+impl<V: Vector> Machine for Group<V> {
     #[inline(always)]
     fn constant(bits: u32) -> Self {
-        // SAFETY: constants are made only beside a decoded group, which shows that the processor has AVX.
-        Self([unsafe { _mm256_castsi256_ps(words(bits)) }; 4])
+        // SAFETY: constants are made only beside another group, which shows that the processor has the vector's level.
+        Self([unsafe { V::splat(bits) }; 4])
     }
 
     #[inline(always)]
     fn apply(op: Primitive, dtype: DType, [a, b, c]: [Self; 3]) -> Self {
-        // SAFETY: a group shows that the processor has AVX2 and FMA.
+        // SAFETY: a group shows that the processor has the vector's level.
         Self(each!(i in [0, 1, 2, 3] => unsafe { step(op, dtype, a.0[i], b.0[i], c.0[i]) }))
     }
 }
 
 #[inline(always)]
-unsafe fn step(op: Primitive, dtype: DType, x: __m256, y: __m256, z: __m256) -> __m256 {
-    let (a, b, sign) = (_mm256_castps_si256(x), _mm256_castps_si256(y), _mm256_set1_ps(-0.0));
+unsafe fn step<V: Vector>(op: Primitive, dtype: DType, x: V, y: V, z: V) -> V {
     match (op, dtype) {
-        (Add, DType::U32) => _mm256_castsi256_ps(_mm256_add_epi32(a, b)),
-        (Sub, DType::U32) => _mm256_castsi256_ps(_mm256_sub_epi32(a, b)),
-        (Shl, _) => _mm256_castsi256_ps(_mm256_sllv_epi32(a, b)),
-        (Shr, _) => _mm256_castsi256_ps(_mm256_srlv_epi32(a, b)),
-        (And, _) => _mm256_and_ps(x, y),
-        (Or, _) => _mm256_or_ps(x, y),
-        (Lt, _) => _mm256_cmp_ps::<_CMP_LT_OQ>(x, y),
-        (Add, _) => _mm256_add_ps(x, y),
-        (Sub, _) => _mm256_sub_ps(x, y),
-        (Mul, _) => _mm256_mul_ps(x, y),
-        (MulAdd, _) => in_turn(_mm256_fmadd_ps(x, y, z)),
-        (Neg, _) => _mm256_xor_ps(sign, x),
-        (Abs, _) => _mm256_andnot_ps(sign, x),
-        // These give their second operand unless the first is strictly beyond it.
-        (Maximum, _) => _mm256_max_ps(y, x),
-        (Minimum, _) => _mm256_min_ps(y, x),
-        (Select, _) => _mm256_blendv_ps(z, y, x),
+        (Add, DType::U32) => V::add_words(x, y),
+        (Sub, DType::U32) => V::sub_words(x, y),
+        (Shl, _) => V::shift_left(x, y),
+        (Shr, _) => V::shift_right(x, y),
+        (And, _) => V::and(x, y),
+        (Or, _) => V::or(x, y),
+        (Lt, _) => V::less(x, y),
+        (Add, _) => V::add(x, y),
+        (Sub, _) => V::sub(x, y),
+        (Mul, _) => V::mul(x, y),
+        (MulAdd, _) => V::in_turn(V::mul_add(x, y, z)),
+        (Neg, _) => V::neg(x),
+        (Abs, _) => V::abs(x),
+        (Maximum, _) => V::max(y, x),
+        (Minimum, _) => V::min(y, x),
+        (Select, _) => V::select(x, y, z),
         _ => unreachable!("no sequence has this step"),
     }
-}
-
-/// Keeps the four vectors' steps interleaved. To save registers the compiler would finish one vector before it starts
-/// the next, and a core cannot look far enough ahead to overlap chains that long.
-#[target_feature(enable = "avx")]
-#[inline]
-unsafe fn in_turn(mut x: __m256) -> __m256 {
-    core::arch::asm!("/* {0} */", inout(ymm_reg) x, options(nomem, nostack, preserves_flags));
-    x
 }

@@ -2,10 +2,29 @@
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole group")]
 
 use super::group::*;
+use super::vector::Vector;
 use crate::backend::cpu::cast::Encoder;
 use crate::dtype::{DType, Specials};
 use crate::scalar::{Conversion, cast_bits};
 use core::arch::x86_64::*;
+
+/// Evaluates `$body` with the constant `$name` equal to `$dtype`, which is a signed minifloat.
+macro_rules! with_minifloat {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        with_minifloat!($dtype, $name => $body; F8E4M3 F8E5M2 F8E4M3Fnuz F8E5M2Fnuz F6E2M3 F6E3M2 F4E2M1)
+    };
+    ($dtype:expr, $name:ident => $body:expr; $($variant:ident)+) => {
+        match $dtype {
+            $(DType::$variant => {
+                const $name: DType = DType::$variant;
+                $body
+            })+
+            other => unreachable!("{other} is no signed minifloat"),
+        }
+    };
+}
+#[cfg(feature = "std")]
+pub(crate) use with_minifloat;
 
 /// An [`Encoder`]'s constants, each as a word that a load can broadcast.
 #[derive(Clone, Copy)]
@@ -13,11 +32,11 @@ pub(crate) struct Narrower {
     least_normal: u32,
     magic: u32,
     weights: u32,
-    spare: u32,
-    overflowed: u32,
-    sign_bit: u32,
-    nan_code: u8,
-    has_negative_zero: bool,
+    pub spare: u32,
+    pub overflowed: u32,
+    pub sign_bit: u32,
+    pub nan_code: u8,
+    pub has_negative_zero: bool,
 }
 
 impl Narrower {
@@ -40,17 +59,19 @@ impl Narrower {
         }
     }
 
-    /// The codes of the magnitudes, as if the format went on to 255, after two steps of packing. Unless the values may be
-    /// `SIGNED`, only a NaN may have a sign. One whose lower half is zero gives 255.
+    /// The codes of the magnitudes, as if the format had no end, times 2^`spare`. Unless the values may be `SIGNED`, only a
+    /// NaN may have a sign.
+    #[inline(always)]
+    pub unsafe fn scaled<V: Vector, const SIGNED: bool>(&self, x: V) -> V {
+        let binade = V::max_words(V::and(x, V::splat(0x7f80_0000)), V::splat(self.least_normal));
+        let sum = V::mul_add(binade, V::splat(self.magic), if SIGNED { V::abs(x) } else { x });
+        V::dot_halves(sum, V::splat(self.weights))
+    }
+
+    /// Those codes up to 255, after two steps of packing. A NaN whose lower half is zero gives 255.
     #[inline(always)]
     pub unsafe fn count<const SIGNED: bool>(&self, x: Floats) -> __m256i {
-        let scaled = each!(i in [0, 1, 2, 3] => {
-            let bits = _mm256_castps_si256(x[i]);
-            let binade = _mm256_max_epi32(_mm256_and_si256(bits, words(0x7f80_0000)), words(self.least_normal));
-            let magnitude = if SIGNED { _mm256_castsi256_ps(_mm256_and_si256(bits, words(0x7fff_ffff))) } else { x[i] };
-            let sum = _mm256_fmadd_ps(_mm256_castsi256_ps(binade), _mm256_castsi256_ps(words(self.magic)), magnitude);
-            _mm256_madd_epi16(_mm256_castps_si256(sum), words(self.weights))
-        });
+        let scaled = each!(i in [0, 1, 2, 3] => _mm256_castps_si256(self.scaled::<_, SIGNED>(x[i])));
         let [low, high] = each!(i in [0, 2] => _mm256_srl_epi16(_mm256_packs_epi32(scaled[i], scaled[i + 1]), _mm_cvtsi32_si128(self.spare as i32)));
         _mm256_packus_epi16(low, high)
     }
@@ -127,15 +148,9 @@ pub(crate) struct Widener {
 impl Widener {
     /// `to` is `f16` or `bf16`.
     pub fn get(from: DType, to: DType) -> &'static Self {
-        macro_rules! tables {
-            ($($from:ident)*) => {
-                match from {
-                    $(DType::$from => const { &[Self::new(DType::$from, DType::F16), Self::new(DType::$from, DType::BF16)] },)*
-                    _ => unreachable!("{from} is no signed minifloat"),
-                }
-            };
-        }
-        &tables!(F8E4M3 F8E5M2 F8E4M3Fnuz F8E5M2Fnuz F6E2M3 F6E3M2 F4E2M1)[usize::from(to == DType::BF16)]
+        let both =
+            with_minifloat!(from, FROM => const { &[Self::new(FROM, DType::F16), Self::new(FROM, DType::BF16)] });
+        &both[usize::from(to == DType::BF16)]
     }
 
     const fn new(from: DType, to: DType) -> Self {

@@ -9,6 +9,7 @@ pub(crate) mod formats;
 pub(crate) mod function;
 pub(crate) mod group;
 pub(crate) mod minifloat;
+pub(crate) mod vector;
 mod wide;
 
 use super::Stage;

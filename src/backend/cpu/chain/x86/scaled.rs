@@ -5,7 +5,7 @@
 
 use super::exponents::Rescaler;
 use super::step::{Action, Reading, Step, Stretch, for_each_line, for_each_window};
-use super::window::put;
+use super::window::{Window, put};
 use crate::backend::cpu::cast::Encoder;
 use crate::backend::cpu::cast::x86::group::*;
 use crate::backend::cpu::cast::x86::minifloat::Narrower;
@@ -17,7 +17,12 @@ use core::arch::x86_64::*;
 /// A window's codes without their signs, as packing its four vectors of 16-bit lanes in pairs leaves them.
 pub(super) type Magnitudes = [__m256i; 2];
 
-pub(super) unsafe fn try_run(chain: &Chain, steps: &mut [Step], sweep: &Sweep<'_>, ahead: &mut Ahead<'_>) -> bool {
+pub(super) unsafe fn try_run<W: Window>(
+    chain: &Chain,
+    steps: &mut [Step],
+    sweep: &Sweep<'_>,
+    ahead: &mut Ahead<'_>,
+) -> bool {
     let [
         Link::Binary(Binary::Load, Source::Bf16, Place::Port(_)),
         Link::Binary(Binary::Mul, Source::F32, _),
@@ -52,7 +57,7 @@ pub(super) unsafe fn try_run(chain: &Chain, steps: &mut [Step], sweep: &Sweep<'_
         (false, 32) => with_bits!(by_products, 32),
         (false, _) => with_bits!(by_products, 64),
     };
-    for_each_line(steps, sweep, |steps, stretch| run(encoder, steps, stretch, ahead));
+    for_each_line::<W>(steps, sweep, |steps, stretch| run(encoder, steps, stretch, ahead));
     true
 }
 

@@ -1,17 +1,14 @@
 //! A link, bound to its memory and ready to be jumped to.
-#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole window")]
+#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: the window's level and its memory")]
 
-use super::interpreter::{Code, run_one_window};
-use super::window::{Integer, Manner, Window, put};
-use crate::backend::cpu::cast::x86::formats::Truncated;
-use crate::backend::cpu::cast::x86::function;
-use crate::backend::cpu::cast::x86::group::*;
-use crate::backend::cpu::cast::x86::minifloat::{Narrower, Widener};
+use super::avx512::ByteTable;
+use super::window::{Code, Integer, Manner, Temporary, Window};
+use crate::backend::cpu::cast::Truncator;
+use crate::backend::cpu::cast::x86::minifloat::{Narrower, Widener, with_minifloat};
 use crate::backend::cpu::chain::link::{Binary, Chain, Link, Place, Source, Target, Unary, WINDOW};
 use crate::backend::cpu::chain::port::{Port, Sweep, Writing};
 use crate::dtype::DType;
-use crate::program::Reducer;
-use core::arch::x86_64::*;
+use crate::program::{Primitive, Reducer};
 use smallvec::SmallVec;
 
 /// Without optimisation, the calls from step to step nest. A pause after this many links bounds the stack.
@@ -35,12 +32,26 @@ impl Reading {
     pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Pairs, Self::Shared, Self::Runs];
 }
 
+/// How each level widens a type.
+#[derive(Clone, Copy)]
+pub(super) struct Minifloat {
+    pub widener: &'static Widener,
+    pub table: &'static ByteTable,
+}
+
+impl Minifloat {
+    fn new(dtype: DType) -> Self {
+        let table = with_minifloat!(dtype, FROM => const { &ByteTable::new(FROM) });
+        Self { widener: Widener::get(dtype, DType::BF16), table }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Action {
     Binary(Binary, Reading),
     /// The readings of the factor and the addend. This step has the addend's memory, and the next one the factor's.
     MulAdd([Reading; 2]),
-    LoadMinifloat(&'static Widener),
+    LoadMinifloat(Minifloat),
     LoadByte(Integer),
     Square,
     Sqrt,
@@ -48,7 +59,7 @@ pub(super) enum Action {
     Abs,
     Round,
     Shorten,
-    Function(unsafe fn(&mut Window)),
+    Function(Primitive),
     StoreF32,
     StoreF16,
     StoreBf16,
@@ -58,7 +69,7 @@ pub(super) enum Action {
         is_last: bool,
     },
     StoreByte {
-        format: Truncated<1>,
+        format: Truncator,
         rounds: bool,
     },
     ClearNonFinite,
@@ -104,16 +115,16 @@ pub(super) struct Binder<'a> {
     pub chain: &'a Chain,
     pub sweep: &'a Sweep<'a>,
     /// The chain's own, and then a spare one.
-    pub temporaries: *mut Window,
+    pub temporaries: *mut Temporary,
 }
 
 impl Binder<'_> {
     /// The steps point into the chain. The last is `End`.
     #[inline]
-    pub fn bind(&self, steps: &mut Steps) {
+    pub fn bind<W: Window>(&self, steps: &mut Steps) {
         let (links, spare) = (&self.chain.links, &Place::Temporary(self.chain.temporaries));
-        let is_paired = links.iter().all(|link| link.suits_pairs(self.sweep.ports));
-        let mut push = |action, place| steps.push(self.step(action, place));
+        let is_paired = W::HAS_PAIRS && links.iter().all(|link| link.suits_pairs(self.sweep.ports));
+        let mut push = |action, place| steps.push(self.step::<W>(action, place));
         for (index, link) in links.iter().enumerate() {
             if index > 0 && index % LINKS_BETWEEN_PAUSES == 0 {
                 push(Action::Pause, spare);
@@ -122,7 +133,7 @@ impl Binder<'_> {
             match *link {
                 Link::Unary(op) => push(unary(op), spare),
                 Link::Binary(_, Source::Minifloat(dtype), ref place) => {
-                    push(Action::LoadMinifloat(Widener::get(dtype, DType::BF16)), place);
+                    push(Action::LoadMinifloat(Minifloat::new(dtype)), place);
                 }
                 Link::Binary(_, Source::Byte { mask, sign }, ref place) => {
                     push(Action::LoadByte(Integer { mask, sign }), place);
@@ -172,7 +183,7 @@ impl Binder<'_> {
     }
 
     #[inline]
-    fn step(&self, action: Action, place: &Place) -> Step {
+    fn step<W: Window>(&self, action: Action, place: &Place) -> Step {
         let (&Sweep { lines, len, writing, .. }, port) = (self.sweep, self.port(place));
         let mask = if matches!(place, Place::Port(_)) { usize::MAX } else { 0 };
         let pitch = if lines > 1 { port.pitch as usize } else { 0 };
@@ -182,7 +193,7 @@ impl Binder<'_> {
             16 => Manner::StreamedInHalves,
             _ => Manner::Cached,
         };
-        Step { code: action.code(), manner, action, line: port.start, mask, port }
+        Step { code: action.code::<W>(), manner, action, line: port.start, mask, port }
     }
 }
 
@@ -194,7 +205,7 @@ fn unary(op: Unary) -> Action {
         Unary::Abs => Action::Abs,
         Unary::Round => Action::Round,
         Unary::Shorten => Action::Shorten,
-        Unary::Function(op) => Action::Function(function::in_place(op)),
+        Unary::Function(op) => Action::Function(op),
     }
 }
 
@@ -205,7 +216,7 @@ fn store(target: Target, is_paired: bool, is_last: bool) -> Action {
         Target::Bf16 if is_paired => Action::StorePairs,
         Target::Bf16 => Action::StoreBf16,
         Target::Minifloat(encoder) => Action::StoreMinifloat { format: Narrower::new(encoder), is_last },
-        Target::Byte { truncator, rounds } => Action::StoreByte { format: Truncated(truncator), rounds },
+        Target::Byte { truncator, rounds } => Action::StoreByte { format: truncator, rounds },
         Target::Reduced { reducer, .. } => Action::Reduce { reducer, is_paired },
     }
 }
@@ -228,16 +239,6 @@ impl Step {
     pub fn packed(&self, first: usize) -> Option<*mut u8> {
         (self.port.shift == 1).then(|| self.line.wrapping_add(first / 2))
     }
-
-    #[inline(always)]
-    pub unsafe fn put_bytes(&self, codes: [__m256i; 2], first: usize) {
-        if let Some(to) = self.packed(first) {
-            let [low, high] = each!(i in [0, 1] => _mm256_maddubs_epi16(codes[i], halves(0x1001)));
-            put([swap_middle(_mm256_packus_epi16(low, high))], to, self.manner);
-        } else {
-            put(codes, self.elements(first, 1), self.manner);
-        }
-    }
 }
 
 /// Windows of the steps' current lines, by their first elements. The last may overlap the one before it.
@@ -249,7 +250,7 @@ pub(super) struct Stretch {
 
 /// Has `run` go through each line. It may stop at a window and give that back, for the interpreter to do. So a loop
 /// for one form of chain makes no call, which would cost it its registers.
-pub(super) unsafe fn for_each_line(
+pub(super) unsafe fn for_each_line<W: Window>(
     steps: &mut [Step],
     sweep: &Sweep<'_>,
     mut run: impl FnMut(&[Step], Stretch) -> Option<usize>,
@@ -261,7 +262,7 @@ pub(super) unsafe fn for_each_line(
         }
         let mut first = 0;
         while let Some(declined) = run(steps, Stretch { first, last }) {
-            run_one_window(steps, declined);
+            W::run(steps, declined);
             if declined == last {
                 break;
             }

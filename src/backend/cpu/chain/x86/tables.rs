@@ -4,8 +4,9 @@
 //! of a minifloat is one of them with a sign and a greater exponent, which carry over to the result.
 #![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole window")]
 
+use super::avx2::join_pairs;
 use super::step::{Action, Reading, Step, Stretch, for_each_line, for_each_window};
-use super::window::{Integer, join_pairs, put};
+use super::window::{Integer, Window, put, seldom};
 use crate::backend::cpu::cast::x86::group::*;
 use crate::backend::cpu::chain::link::{Binary, Chain, Link, Place, Source, Target, WINDOW};
 use crate::backend::cpu::chain::port::{Port, Sweep};
@@ -22,7 +23,12 @@ const INTEGER: u8 = 0;
 const FLOAT: u8 = 1;
 const WIDER: u8 = 2;
 
-pub(super) unsafe fn try_run(chain: &Chain, steps: &mut [Step], sweep: &Sweep<'_>, ahead: &mut Ahead<'_>) -> bool {
+pub(super) unsafe fn try_run<W: Window>(
+    chain: &Chain,
+    steps: &mut [Step],
+    sweep: &Sweep<'_>,
+    ahead: &mut Ahead<'_>,
+) -> bool {
     use Binary::{Mul, Sub};
     let [Link::Binary(Binary::Load, source, Place::Port(_)), .., Link::Store(Target::Bf16, Place::Port(_))] =
         chain.links[..]
@@ -58,7 +64,7 @@ pub(super) unsafe fn try_run(chain: &Chain, steps: &mut [Step], sweep: &Sweep<'_
         _ => return false,
     };
     let (codes, mut memo) = (Codes::new(source, &steps[0]), Memo::new());
-    for_each_line(steps, sweep, |steps, stretch| run(&codes, &mut memo, steps, stretch, ahead));
+    for_each_line::<W>(steps, sweep, |steps, stretch| run(&codes, &mut memo, steps, stretch, ahead));
     true
 }
 
@@ -134,11 +140,6 @@ unsafe fn run_remembering<const FORM: u8, const RUN: usize>(
         }
     })
 }
-
-/// Tells the compiler to give its registers to the other branch.
-#[cold]
-#[inline(always)]
-fn seldom() {}
 
 /// Copies of the steps that read and write, which a loop can keep in registers.
 struct Ends {
@@ -241,7 +242,7 @@ impl Codes {
     unsafe fn new(source: Source, step: &Step) -> Self {
         let codes = _mm256_zextsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
         let [even, odd, ..] = match step.action {
-            Action::LoadMinifloat(widener) => widener.decode(&codes),
+            Action::LoadMinifloat(format) => format.widener.decode(&codes),
             Action::LoadByte(format) => Integer::decode(&format, &codes),
             _ => unreachable!("the source has one byte"),
         };

@@ -1,111 +1,76 @@
-//! A window in registers: how it is read, rounded, reduced and written.
-#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: AVX2, F16C, FMA and a whole window")]
+//! A window in registers: what each level must be able to do with one, and the stores that they share.
+#![expect(unsafe_op_in_unsafe_fn, reason = "all is intrinsics, under one contract: the window's level and its memory")]
 
-use crate::backend::cpu::cast::x86::formats::Byte;
-use crate::backend::cpu::cast::x86::group::*;
-use crate::program::Reducer;
+use super::step::{Minifloat, Step, Stretch};
+use crate::backend::cpu::cast::Truncator;
+use crate::backend::cpu::cast::x86::function::Sequence;
+use crate::backend::cpu::cast::x86::minifloat::Narrower;
+use crate::backend::cpu::cast::x86::vector::Vector;
+use crate::backend::cpu::chain::link::WINDOW;
+use crate::backend::cpu::simd::Ahead;
 use core::arch::x86_64::*;
 
-pub(super) type Window = [Floats; 2];
+/// Every function needs a processor that has the window's level. Those that take a step and the number of the window's
+/// `first` element read or write that step's memory.
+pub(super) trait Window: Copy {
+    type Vector: Vector;
+    /// Whether it gains by the order of `Reading::Pairs`.
+    const HAS_PAIRS: bool;
 
-/// Evaluates `$body` for each vector of a window, and its number.
-macro_rules! map {
-    ($window:expr, |$x:ident $(, $index:ident)?| $body:expr) => {{
-        let window: Window = $window;
-        each!(group in [0usize, 1] => each!(vector in [0usize, 1, 2, 3] => {
-            let $x = window[group][vector];
-            $(let $index = 4 * group + vector;)?
-            $body
-        }))
-    }};
-}
-pub(super) use map;
+    fn code<B: Body>() -> Code;
+    /// Takes a window through steps that have this level's code.
+    unsafe fn run(steps: &[Step], first: usize);
+    unsafe fn run_stretch(steps: &[Step], stretch: Stretch, ahead: &mut Ahead<'_>) -> Option<usize>;
 
-#[inline(always)]
-pub(super) unsafe fn load<D: Decode>(format: &D, from: *const u8) -> Window {
-    each!(group in [0, 1] => format.decode(from.cast::<__m256i>().add(group * D::SIZE)))
+    /// `vector` is given each number in turn. Mark it `#[inline(always)]`.
+    unsafe fn from_fn(vector: impl Fn(usize) -> Self::Vector) -> Self;
+    fn vector(&self, number: usize) -> Self::Vector;
+
+    /// For a `Reading`.
+    unsafe fn read<const READING: u8>(step: &Step, first: usize) -> Self;
+    unsafe fn load_minifloat(format: &Minifloat, step: &Step, first: usize) -> Self;
+    unsafe fn load_integer(format: Integer, step: &Step, first: usize) -> Self;
+
+    /// `spare` has room for a window.
+    unsafe fn apply<S: Sequence>(self, spare: *mut Self) -> Self;
+    /// To `bf16` and back.
+    unsafe fn shortened(self) -> Self;
+    /// Combines neighbours three times, which is the order of a sum. The results are the first eight lanes.
+    unsafe fn tree<const IS_PAIRED: bool>(
+        self,
+        op: impl Fn(Self::Vector, Self::Vector) -> Self::Vector,
+    ) -> Self::Vector;
+
+    unsafe fn store_f32(self, step: &Step, first: usize);
+    unsafe fn store_f16(self, step: &Step, first: usize);
+    unsafe fn store_bf16<const IS_PAIRED: bool>(self, step: &Step, first: usize);
+    unsafe fn store_minifloat(self, format: &Narrower, step: &Step, first: usize);
+    unsafe fn store_integer(self, format: Truncator, step: &Step, first: usize);
 }
 
-/// [`load`] of bytes that hold two elements each.
-#[inline(always)]
-pub(super) unsafe fn load_packed(format: &impl Decode, from: *const u8) -> Window {
-    each!(group in [0, 1] => {
-        let pairs = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast::<__m128i>().add(group)));
-        format.decode(&_mm256_and_si256(_mm256_or_si256(pairs, _mm256_slli_epi16::<4>(pairs)), bytes(0xf)))
-    })
+/// What a step does with a window, at any level.
+pub(super) trait Body {
+    unsafe fn run<W: Window>(x: W, step: *const Step, first: usize) -> Next<W>;
 }
+
+pub(super) enum Next<W> {
+    Jump(*const Step, W),
+    /// With the step at which to go on, or null.
+    Return(*const Step),
+}
+
+/// A function that takes its step, the number of the window's first element, and the vectors of one level's window.
+pub(super) type Code = *const ();
+
+/// Memory for a window.
+#[repr(align(64))]
+pub(super) struct Temporary(#[expect(dead_code, reason = "steps use it through pointers")] [f32; WINDOW]);
 
 /// See `Source::Byte`.
 #[derive(Clone, Copy)]
 pub(super) struct Integer {
     pub mask: u8,
     pub sign: u8,
-}
-
-impl Decode for Integer {
-    const SIZE: usize = 1;
-
-    #[inline(always)]
-    unsafe fn decode(&self, from: *const __m256i) -> Floats {
-        let codes = _mm256_and_si256(_mm256_loadu_si256(from), bytes(self.mask.into()));
-        let raised = Byte::<false>.decode(&_mm256_xor_si256(codes, bytes(self.sign.into())));
-        each!(i in [0, 1, 2, 3] => _mm256_sub_ps(raised[i], _mm256_set1_ps(self.sign.into())))
-    }
-}
-
-/// `bf16` for a *paired* window, which has the even ones of each 16 elements in one vector and the odd ones in the next.
-/// That needs no shuffle, and neither does the first round of a reduction.
-#[derive(Clone, Copy)]
-pub(super) struct Pairs;
-
-#[inline(always)]
-unsafe fn split_pairs([a, b]: [__m256i; 2]) -> Floats {
-    let [even, odd] = [
-        each!(x in [a, b] => _mm256_slli_epi32::<16>(x)),
-        each!(x in [a, b] => _mm256_and_si256(x, words(0xffff_0000))),
-    ];
-    each!(x in [even[0], odd[0], even[1], odd[1]] => _mm256_castsi256_ps(x))
-}
-
-impl Decode for Pairs {
-    const SIZE: usize = 2;
-
-    #[inline(always)]
-    unsafe fn decode(&self, from: *const __m256i) -> Floats {
-        split_pairs(each!(i in [0, 1] => _mm256_loadu_si256(from.add(i))))
-    }
-}
-
-/// Rounds to `bf16`, given the halves of each `f32`. A NaN must be one in the `kept` half.
-#[inline(always)]
-unsafe fn round_halves(kept: __m256i, dropped: __m256i) -> __m256i {
-    // An even code takes a tie back below the half.
-    let carry = _mm256_srli_epi16::<15>(_mm256_subs_epu16(dropped, _mm256_andnot_si256(kept, halves(1))));
-    // Saturating, without and then with a sign, keeps the carry from leaving the last NaN of either sign.
-    _mm256_max_epi16(_mm256_adds_epu16(kept, carry), kept)
-}
-
-/// The `bf16` codes of both vectors' lanes, in turns. See [`round_halves`].
-#[inline(always)]
-pub(super) unsafe fn join_pairs(even: __m256, odd: __m256) -> __m256i {
-    let (even, odd) = (_mm256_castps_si256(even), _mm256_castps_si256(odd));
-    let kept = _mm256_blend_epi16::<0b1010_1010>(opaque(_mm256_srli_epi32::<16>(even)), odd);
-    round_halves(kept, _mm256_blend_epi16::<0b1010_1010>(even, opaque(_mm256_slli_epi32::<16>(odd))))
-}
-
-/// The `bf16` codes of one vector and then the other. See [`round_halves`].
-#[inline(always)]
-pub(super) unsafe fn join_in_order(first: __m256, second: __m256) -> __m256i {
-    let lower_then_upper =
-        opaque(_mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)));
-    let [a, b] = each!(x in [first, second] => _mm256_shuffle_epi8(_mm256_castps_si256(x), lower_then_upper));
-    swap_middle(round_halves(_mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(a, b)))
-}
-
-/// To `bf16` and back. Each lane stays where it is, so the order does not matter.
-#[inline(always)]
-pub(super) unsafe fn shortened(x: Floats) -> Floats {
-    split_pairs(each!(i in [0, 2] => join_pairs(x[i], x[i + 1])))
 }
 
 /// How a target is written.
@@ -149,60 +114,51 @@ unsafe fn stream_in_halves(to: *mut __m256i, vector: __m256i) {
     );
 }
 
+/// Tells the compiler to give its registers to the other branch.
+#[cold]
 #[inline(always)]
-pub(super) unsafe fn magnitude(x: __m256) -> __m256 {
-    _mm256_andnot_ps(_mm256_set1_ps(-0.0), x)
-}
+pub(super) fn seldom() {}
 
-#[inline(always)]
-pub(super) unsafe fn negated(x: __m256) -> __m256 {
-    _mm256_xor_ps(_mm256_set1_ps(-0.0), x)
-}
-
-/// Where neither is less, the union of their bits prefers −0 and keeps a NaN.
-#[inline(always)]
-pub(super) unsafe fn minimum(a: __m256, b: __m256) -> __m256 {
-    _mm256_or_ps(_mm256_min_ps(a, b), _mm256_min_ps(b, a))
-}
-
-/// One lane for each eight elements.
-#[inline(always)]
-pub(super) unsafe fn reduce<const IS_PAIRED: bool>(reducer: Reducer, x: Window) -> __m256 {
-    // Each round combines neighbours, which is the order of a sum.
-    macro_rules! tree {
-        ($window:expr, |$a:ident, $b:ident| $body:expr) => {{
-            let window = $window;
-            let [low, high] = each!(x in [window[0], window[1]] => {
-                let pairs = each!(i in [0, 2] => {
-                    let [$a, $b] = if IS_PAIRED { [x[i], x[i + 1]] } else { neighbours(x[i], x[i + 1]) };
-                    $body
-                });
-                let [$a, $b] = neighbours(pairs[0], pairs[1]);
-                $body
-            });
-            if IS_PAIRED {
-                let [$a, $b] = neighbours(low, high);
-                _mm256_castsi256_ps(order_bytes(opaque(_mm256_castps_si256($body))))
-            } else {
-                let ($a, $b) = (_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high));
-                $body
+/// The part of a [`Window`] that passes it from step to step, in the registers that the System V convention gives it.
+macro_rules! threaded_code {
+    ($features:literal, $window:ident($vectors:tt): $($x:ident $register:tt),+: $vector:ty) => {
+        fn code<B: Body>() -> Code {
+            #[target_feature(enable = $features)]
+            #[allow(clippy::too_many_arguments, improper_ctypes_definitions, reason = "they are the window")]
+            unsafe extern "sysv64" fn code<B: Body>(step: *const Step, first: usize, $($x: $vector),+) -> *const Step {
+                match B::run($window($vectors), step, first) {
+                    Next::Jump(step, $window($vectors)) => threaded_code!(@call step, first, $($x),+: $vector),
+                    Next::Return(step) => step,
+                }
             }
-        }};
-    }
-    match reducer {
-        Reducer::Sum => tree!(x, |a, b| _mm256_add_ps(a, b)),
-        Reducer::Min => tree!(x, |a, b| minimum(a, b)),
-        Reducer::Max => negated(tree!(map!(x, |x| negated(x)), |a, b| minimum(a, b))),
-        Reducer::Amax => tree!(map!(x, |x| magnitude(x)), |a, b| {
-            _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
-        }),
-    }
-}
+            code::<B> as Code
+        }
 
-/// The even lanes of each half of both vectors, and the odd ones.
-#[inline(always)]
-unsafe fn neighbours(a: __m256, b: __m256) -> [__m256; 2] {
-    // The compiler would make horizontal additions of these, which take longer.
-    let even = _mm256_castsi256_ps(opaque(_mm256_castps_si256(_mm256_shuffle_ps::<0b10_00_10_00>(a, b))));
-    [even, _mm256_shuffle_ps::<0b11_01_11_01>(a, b)]
+        #[target_feature(enable = $features)]
+        #[inline]
+        unsafe fn run(steps: &[Step], first: usize) {
+            let mut step = steps.as_ptr();
+            loop {
+                // The first step is a load, so whatever the registers hold will do.
+                let ($($x),+);
+                core::arch::asm!("", $(out($register) $x,)+ options(nomem, nostack, preserves_flags));
+                step = threaded_code!(@call step, first, $($x),+: $vector);
+                if step.is_null() {
+                    return;
+                }
+            }
+        }
+
+        #[target_feature(enable = $features)]
+        unsafe fn run_stretch(steps: &[Step], stretch: Stretch, ahead: &mut Ahead<'_>) -> Option<usize> {
+            for_each_window!(stretch, ahead, |first| Self::run(steps, first))
+        }
+    };
+    // A call that passes vectors must stand in a function that has them, so this cannot be one of its own.
+    (@call $step:ident, $first:ident, $($x:ident),+: $vector:ty) => {{
+        #[allow(improper_ctypes_definitions, reason = "only Rust calls these")]
+        type Function = unsafe extern "sysv64" fn(*const Step, usize, $($x: $vector),+) -> *const Step;
+        core::mem::transmute::<Code, Function>((*$step).code)($step, $first, $($x),+)
+    }};
 }
+pub(super) use threaded_code;

@@ -88,7 +88,7 @@ impl Bands<'_, '_> {
             let ports: SmallVec<[_; 8]> = windows.iter().map(|window| port(window.moved([0, top, 0]))).collect();
             let sweep = Sweep { ports: &ports, lines: step.min(rows - top), len, writing: Writing::Streamed };
             // SAFETY: the lines are part of the band, and no output is an input.
-            unsafe { self.chain.run(sweep, Ahead::new(&mut cursors, [1, 1])) };
+            unsafe { self.chain.run(self.job.engine.simd, sweep, Ahead::new(&mut cursors, [1, 1])) };
         }
     }
 }

@@ -73,7 +73,9 @@ impl Slabs<'_, '_> {
         let (engine, ports @ [to, from]) = (self.job.engine, windows.map(port));
         if let Some(chain) = self.chain {
             // SAFETY: the caller vouches for both boxes, which lie apart.
-            return unsafe { chain.run(Sweep { ports: &ports, lines, len, writing: Writing::Cached }, ahead) };
+            return unsafe {
+                chain.run(engine.simd, Sweep { ports: &ports, lines, len, writing: Writing::Cached }, ahead)
+            };
         }
         let (pieces, rest) = (len * from.size / size_of::<Piece>(), len * from.size % size_of::<Piece>());
         engine.simd.vectorise(
