@@ -82,6 +82,16 @@ fn a_program_checks_its_operands_each_time() {
 }
 
 #[test]
+fn programs_that_differ_only_in_scalars_each_use_their_own() {
+    let x = Tensor::from_vec(vec![1f32, 2.0], [2]).unwrap().into_dyn();
+    for [factor, offset] in [[2f32, 5.0], [5.0, 2.0], [3.0, 3.0], [2.0, 5.0]] {
+        let program = Program::new([(Expr::<f32>::input(0) * factor + offset).mean(0).into_dyn()]).unwrap();
+        let mean = program.run(std::slice::from_ref(&x)).unwrap().remove(0);
+        assert_eq!(mean.to_bytes().unwrap(), (1.5 * factor + offset).to_ne_bytes());
+    }
+}
+
+#[test]
 fn a_pass_never_broadcasts_what_it_quantises() {
     let x = Tensor::from_vec(vec![448f32, 1.0, 2.0, 896.0], [2, 2]).unwrap();
     let mut quantized = x.quantize(Scheme::fp8(DType::F8E4M3, Group::Row)).unwrap();
