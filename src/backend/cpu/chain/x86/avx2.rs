@@ -17,7 +17,7 @@ pub(super) struct Avx2([Floats; 2]);
 
 impl Window for Avx2 {
     type Vector = __m256;
-    const HAS_PAIRS: bool = true;
+    const IS_AVX512: bool = false;
 
     threaded_code!("avx2,f16c,fma", Avx2([[a, b, c, d], [e, f, g, h]]):
         a "ymm0", b "ymm1", c "ymm2", d "ymm3", e "ymm4", f "ymm5", g "ymm6", h "ymm7": __m256);

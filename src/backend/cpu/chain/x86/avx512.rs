@@ -32,7 +32,7 @@ macro_rules! pattern {
 
 impl Window for Avx512 {
     type Vector = __m512;
-    const HAS_PAIRS: bool = false;
+    const IS_AVX512: bool = true;
 
     threaded_code!("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16", Avx512([a, b, c, d]):
         a "zmm0", b "zmm1", c "zmm2", d "zmm3": __m512);

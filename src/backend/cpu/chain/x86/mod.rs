@@ -5,6 +5,7 @@ mod avx512;
 mod exponents;
 mod interpreter;
 mod scaled;
+mod scaled_avx512;
 mod step;
 mod tables;
 mod window;
@@ -33,9 +34,10 @@ unsafe fn run_in<W: Window>(chain: &Chain, sweep: &Sweep<'_>, ahead: &mut Ahead<
     Binder { chain, sweep, temporaries: temporaries.as_mut_ptr().cast() }.bind::<W>(&mut steps);
     // SAFETY: the caller vouches for the processor and the ports, and the links and temporaries outlive the steps.
     unsafe {
-        if !scaled::try_run::<W>(chain, &mut steps, sweep, ahead)
-            && !tables::try_run::<W>(chain, &mut steps, sweep, ahead)
-        {
+        let is_done = (W::IS_AVX512 && scaled_avx512::try_run(&mut steps, sweep, ahead))
+            || scaled::try_run::<W>(chain, &mut steps, sweep, ahead)
+            || tables::try_run::<W>(chain, &mut steps, sweep, ahead);
+        if !is_done {
             for_each_line::<W>(&mut steps, sweep, |steps, stretch| W::run_stretch(steps, stretch, ahead));
         }
     }

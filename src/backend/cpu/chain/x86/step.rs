@@ -123,7 +123,8 @@ impl Binder<'_> {
     #[inline]
     pub fn bind<W: Window>(&self, steps: &mut Steps) {
         let (links, spare) = (&self.chain.links, &Place::Temporary(self.chain.temporaries));
-        let is_paired = W::HAS_PAIRS && links.iter().all(|link| link.suits_pairs(self.sweep.ports));
+        // With its permutes of 16-bit lanes, AVX-512 gains nothing by pairs.
+        let is_paired = !W::IS_AVX512 && links.iter().all(|link| link.suits_pairs(self.sweep.ports));
         let mut push = |action, place| steps.push(self.step::<W>(action, place));
         for (index, link) in links.iter().enumerate() {
             if index > 0 && index % LINKS_BETWEEN_PAUSES == 0 {

@@ -14,8 +14,7 @@ use core::arch::x86_64::*;
 /// `first` element read or write that step's memory.
 pub(super) trait Window: Copy {
     type Vector: Vector;
-    /// Whether it gains by the order of `Reading::Pairs`.
-    const HAS_PAIRS: bool;
+    const IS_AVX512: bool;
 
     fn code<B: Body>() -> Code;
     /// Takes a window through steps that have this level's code.
