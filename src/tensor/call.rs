@@ -14,7 +14,7 @@ use std::any::{Any, TypeId};
 use std::hash::{Hash, Hasher};
 use std::{borrow::Cow, rc::Rc};
 
-/// A program with zeros for its scalars.
+/// A program with zeros for its scalars, but for NaN. Lowering refuses some of those, and looks at no other value.
 #[derive(PartialEq, Hash)]
 struct Form {
     terms: Vec<Term>,
@@ -69,8 +69,6 @@ pub(crate) struct Call<'t> {
     form: Form,
     inputs: SmallVec<[Operand<'t>; 8]>,
     scalars: SmallVec<[u64; 8]>,
-    /// Lowering refuses some NaN, and looks at no other value.
-    has_nan: bool,
     /// If it is already lowered.
     program: Option<&'t Program>,
 }
@@ -78,9 +76,9 @@ pub(crate) struct Call<'t> {
 impl<'t> Call<'t> {
     /// The terms have yet to be checked.
     pub fn new(mut terms: Vec<Term>, outputs: Args, inputs: SmallVec<[Operand<'t>; 8]>) -> Self {
-        let has_nan = scalars_of(&mut terms).any(|(dtype, bits)| is_nan(*bits, dtype));
-        let scalars = scalars_of(&mut terms).map(|(_, bits)| std::mem::take(bits)).collect();
-        Self { form: Form { terms, outputs, inputs: inputs.len() }, inputs, scalars, has_nan, program: None }
+        let take = |(dtype, bits): (_, &mut u64)| if is_nan(*bits, dtype) { *bits } else { std::mem::take(bits) };
+        let scalars = scalars_of(&mut terms).map(take).collect();
+        Self { form: Form { terms, outputs, inputs: inputs.len() }, inputs, scalars, program: None }
     }
 
     pub fn of(program: &'t Program, inputs: SmallVec<[Operand<'t>; 8]>) -> Result<Self> {
@@ -131,8 +129,7 @@ impl<'t> Call<'t> {
         (&self.form, destinations).hash(&mut hasher);
         operands().for_each(|operand| (operand.raw.dtype, operand.layout()).hash(&mut hasher));
         let known = Recent::find(&RECENT, hasher.finish()).filter(|known| {
-            !self.has_nan
-                && (&known.form, &known.destinations) == (&self.form, destinations)
+            (&known.form, &known.destinations) == (&self.form, destinations)
                 && operands().zip(&known.schedule.placements).all(|(operand, known)| has_placement(operand, known))
         });
         (hasher.finish(), known)

@@ -65,6 +65,12 @@ impl Backend for Cpu {
         with_default_environment(|| unsafe { Engine::get().run(job) })
     }
 
+    unsafe fn launch_all(&self, jobs: &[Job<'_>]) -> Result<()> {
+        jobs.iter().try_for_each(|job| refuse_custom_steps(job.kernel))?;
+        // SAFETY: the caller keeps the jobs' promises.
+        with_default_environment(|| unsafe { Engine::get().run_all(jobs) })
+    }
+
     unsafe fn upload(&self, to: Memory<'_>, fill: &mut dyn FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
         // SAFETY: host buffers are always initialised, and the caller has this one to itself.
         let bytes = unsafe { slice::from_raw_parts_mut(address(&to)?, to.bytes) };

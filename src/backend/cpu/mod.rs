@@ -71,6 +71,25 @@ impl Engine {
         }
     }
 
+    /// Runs jobs as parts of one: threads share them, and they are large if they are so together.
+    ///
+    /// # Safety
+    /// As for `run`, and no job may write a byte that another uses.
+    #[cfg(feature = "std")]
+    unsafe fn run_all(&self, jobs: &[super::Job<'_>]) -> crate::Result<()> {
+        struct Shared<'a>(&'a [super::Job<'a>]);
+        // SAFETY: threads only read the jobs, whose memory is the host's.
+        unsafe impl Sync for Shared<'_> {}
+
+        let bytes = jobs.iter().map(|job| loops::bytes_moved(job.plan)).fold(0, usize::saturating_add);
+        let (mut engine, shared) = (*self, &Shared(jobs));
+        if self.streams(bytes) {
+            engine.policy.stream_from_bytes = self.policy.stream_from_bytes.min(self.policy.stream_part_from_bytes);
+        }
+        // SAFETY: passed on from the caller, and each range of jobs goes to one thread.
+        self.share(jobs.len(), bytes, &|range| shared.0[range].iter().try_for_each(|job| unsafe { engine.run(job) }))
+    }
+
     /// The process's own, from the processor and the environment, which are looked at once.
     #[cfg(feature = "std")]
     #[inline]

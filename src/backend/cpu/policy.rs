@@ -14,6 +14,7 @@ pub(crate) struct Policy {
     pub block_len: usize,
     pub stream_block_bytes: usize,
     pub stream_from_bytes: usize,
+    pub stream_part_from_bytes: usize,
     pub prefetch_bytes: usize,
     pub fronts: usize,
     pub parallel_from_bytes: usize,
@@ -50,6 +51,8 @@ impl Policy {
             // From half of a last-level cache on, which other work shares, a result would be evicted before anyone
             // reads it. Streaming then saves reading each line in order to overwrite it.
             stream_from_bytes: tuned("cpu_stream_from", 16 << 20),
+            // The same for one tensor of a list that is so large. A smaller one is over before its prefetches arrive.
+            stream_part_from_bytes: tuned("cpu_stream_part_from", 64 << 10),
             // Latency times bandwidth, and a margin.
             prefetch_bytes: tuned("cpu_prefetch", 1024),
             // The hardware prefetches only so far along one stream, and stops at each page. Reading four at once

@@ -31,6 +31,13 @@ impl Chain {
         Self::is_available(simd) && kernel.nodes.len() <= build::MOST_NODES
     }
 
+    pub fn has_avx512(simd: Simd) -> bool {
+        #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+        return simd.has_avx512_bf16();
+        #[cfg(not(all(target_arch = "x86_64", target_feature = "sse2")))]
+        false
+    }
+
     fn is_as_wide_as(simd: Simd) -> bool {
         #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
         return simd.is_avx2() || simd.has_avx512_bf16();

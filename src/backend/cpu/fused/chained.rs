@@ -27,7 +27,8 @@ pub(super) fn gains(kernel: &Kernel, uniform: &dyn Fn(usize) -> Option<u64>, sim
                 let is_minifloat = |dtype: DType| dtype.is_float() && dtype.size() == 1;
                 kernel.input_dtypes().any(is_minifloat) && kernel.output_dtypes().eq([DType::BF16])
             }
-            Step::Op(op) if op.is_sequence() => kernel.nodes.len() > 2,
+            // Only AVX2 has a loop for a lone function.
+            Step::Op(op) if op.is_sequence() => kernel.nodes.len() > 2 || Chain::has_avx512(simd),
             ref step => matches!(step, Step::Op(_)),
         };
         is_chain_worthy && chain::can_link(simd, kernel, id, |_| None)
