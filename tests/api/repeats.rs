@@ -23,6 +23,9 @@ fn an_expression_that_comes_again_has_its_own_scalars_layouts_and_checks() {
         }
         assert_eq!(written(left.lazy().clip(Expr::scalar(2.0), None)).unwrap(), [2.0, 2.0, 4.0, 5.0]);
         assert_refused(written(left.lazy().clip(Expr::scalar(f32::NAN), None)), &["NaN"]);
+        for number in [f32::NAN, 1.0, f32::NAN] {
+            assert_eq!(written(left.lazy() * number).unwrap()[0].is_nan(), number.is_nan());
+        }
         if !device.is_cpu() {
             assert_refused(written(x.to_host().unwrap().slice(1, ..2).unwrap().lazy() * 2.0), &["is on cpu"]);
         }

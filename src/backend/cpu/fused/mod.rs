@@ -37,8 +37,8 @@ impl Schedule {
         self.outputs[..] == [0]
     }
 
-    pub fn has_chain(&self) -> bool {
-        self.instructions.iter().any(|instruction| matches!(instruction.action, Action::Chain(..)))
+    pub fn chains(&self) -> usize {
+        self.instructions.iter().filter(|instruction| matches!(instruction.action, Action::Chain(..))).count()
     }
 
     /// The chain, if the whole schedule is one from sources to distinct outputs. Each of its ports is then one of the
@@ -179,11 +179,13 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Only chains move the cursors.
+    ///
     /// # Safety
     /// `len` must be from 1 to the evaluator's `block_len`. Each source that is not uniform, and each offered target,
     /// must be aligned and hold that many elements. No target may overlap another or a source.
     #[inline]
-    pub unsafe fn run(&mut self, len: usize) {
+    pub unsafe fn run(&mut self, len: usize, mut ahead: Ahead<'_>) {
         let (values, registers) = (self.values.as_mut_slice(), self.registers.as_mut_ptr());
         for (index, (instruction, target)) in self.schedule.instructions.iter().zip(&self.targets).enumerate() {
             // SAFETY: the arguments were set or computed before, with the types that the instruction expects. Its
@@ -192,11 +194,8 @@ impl<'a> Evaluator<'a> {
                 if let Action::Chain(chain, ports) = &instruction.action {
                     let ports: SmallVec<[_; 8]> =
                         ports.iter().map(|&(slot, size)| Port::plain(values[slot], size)).collect();
-                    chain.run(
-                        self.simd,
-                        Sweep { ports: &ports, lines: 1, len, writing: Writing::Cached },
-                        Ahead::default(),
-                    );
+                    let sweep = Sweep { ports: &ports, lines: 1, len, writing: Writing::Cached };
+                    chain.run(self.simd, sweep, ahead.reborrow());
                     continue;
                 }
                 let out = target.unwrap_or(registers.add(instruction.register).cast());

@@ -412,7 +412,7 @@ impl<'a> Worker<'a> {
             Ahead::new(&mut self.ahead, [cost, self.pacing_cost]).pacer(len).tick();
             // SAFETY: the block lies within each array, and no result's array overlaps another array.
             unsafe {
-                evaluator.run(len);
+                evaluator.run(len, Ahead::default());
                 for (output, view) in results.iter().map(view).enumerate() {
                     if evaluator.output(output) != view.at(line, start) {
                         view.at(line, start).copy_from_nonoverlapping(evaluator.output(output), len * view.size);

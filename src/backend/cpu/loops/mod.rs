@@ -46,6 +46,7 @@ struct Task<'a> {
     tiling: Tiling,
     /// Too large for the caches.
     is_large: bool,
+    chains: usize,
     in_place: bool,
     /// An output is an input as it lies, which another output may overwrite. Blocks then go through registers.
     moves_old_values: bool,
@@ -117,7 +118,8 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
     let (is_large, in_place) = (engine.streams(bytes), job.is_in_place());
     let widest = |tracks: &[Track]| tracks.iter().map(|track| track.bits as usize).max().unwrap_or(0);
     // Starting a chain costs as much as some hundred elements, so its blocks are as long as they can be.
-    let has_chain = schedule.has_chain();
+    let chains = schedule.chains();
+    let has_chain = chains > 0;
     let policy =
         Policy { join_rows_below: engine.policy.join_rows_below * if has_chain { 4 } else { 1 }, ..engine.policy };
     let block_len = match is_large && !has_chain && !matches!(plan.kind, Loop::Tiled { .. }) {
@@ -141,6 +143,7 @@ pub(crate) unsafe fn run(engine: &Engine, job: &Job<'_>) -> Result<()> {
             && plan.tracks.iter().all(is_plain_row),
         tiling,
         is_large,
+        chains,
         in_place,
         moves_old_values: in_place && plan.outputs().len() > 1 && schedule.passes_a_source_on(),
         streams: is_large && !in_place,

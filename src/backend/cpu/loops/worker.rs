@@ -8,10 +8,12 @@ use crate::backend::cpu::cast::Register;
 use crate::backend::cpu::flat::prefetch;
 use crate::backend::cpu::fused::Evaluator;
 use crate::backend::cpu::memory::try_vec;
-use crate::backend::cpu::simd::{LINE, Lookahead, Native, Rows};
+use crate::backend::cpu::simd::{Ahead, LINE, Lookahead, Native, Rows};
 use crate::error::Result;
 use smallvec::SmallVec;
 use std::ops::Range;
+
+type Cursors = SmallVec<[Lookahead; 4]>;
 
 pub(super) struct Worker<'a> {
     task: &'a Task<'a>,
@@ -22,6 +24,8 @@ pub(super) struct Worker<'a> {
     registers: Vec<Register>,
     ahead: Vec<Lookahead>,
     outputs: Vec<Operand<'a>>,
+    /// For chains to prefetch.
+    next_blocks: Cursors,
 }
 
 impl<'a> Worker<'a> {
@@ -38,6 +42,7 @@ impl<'a> Worker<'a> {
             registers: try_vec(sources.len(), Register::new)?,
             ahead: try_vec(sources.len(), Lookahead::default)?,
             sources,
+            next_blocks: Cursors::new(),
             outputs: (inputs..operands)
                 .map(|index| Operand::new(task, index - inputs, index))
                 .collect::<Result<_>>()?,
@@ -141,10 +146,11 @@ impl<'a> Worker<'a> {
         while done < row_len {
             let to = output.wrapping_add(done * size);
             let len = (row_len - done).min(if task.streams { to_line_end(to, size, block_len) } else { block_len });
+            self.next_blocks.clear();
             for &(number, (start, size), prefetches) in &sources {
                 let block = start.wrapping_add(done * size);
                 if prefetches {
-                    prefetch(simd, block.wrapping_add(task.engine.policy.prefetch_bytes), len * size);
+                    look_past(task, block, len, 8 * size, &mut self.next_blocks);
                 }
                 self.evaluator.set_source(number, block);
             }
@@ -153,7 +159,7 @@ impl<'a> Worker<'a> {
             }
             // SAFETY: the block lies within the row, and is computed straight into the output only if that is no input.
             unsafe {
-                self.evaluator.run(len);
+                self.evaluator.run(len, Ahead::new(&mut self.next_blocks, [1, task.chains]));
                 match self.evaluator.output(0) {
                     result if result == to => {}
                     result if task.streams => simd.stream(result, to, len * size),
@@ -170,14 +176,11 @@ impl<'a> Worker<'a> {
         // SAFETY: every window is a block of its operand's strip, and a register holds a block. An output is computed
         // straight into its memory only if it is not also an input.
         unsafe {
+            self.next_blocks.clear();
             for (source, register) in self.sources.iter_mut().zip(&mut self.registers) {
                 let window = source.window.moved(corner);
                 if source.prefetches {
-                    prefetch(
-                        simd,
-                        window.address().wrapping_add(task.engine.policy.prefetch_bytes),
-                        len * window.bits as usize / 8,
-                    );
+                    look_past(task, window.address(), len, window.bits as usize, &mut self.next_blocks);
                 }
                 let block = window.as_block(extent).filter(|_| !task.moves_old_values).unwrap_or_else(|| {
                     if source.held.replace((window, extent)) != Some((window, extent)) {
@@ -192,7 +195,7 @@ impl<'a> Worker<'a> {
                     self.evaluator.offer_target(output.number, output.window.moved(corner).as_block(extent));
                 }
             }
-            self.evaluator.run(len);
+            self.evaluator.run(len, Ahead::new(&mut self.next_blocks, [1, task.chains]));
             for index in 0..self.outputs.len() {
                 let (output, result) = (&self.outputs[index], self.evaluator.output(index).cast_mut());
                 let (window, streams) = (output.window.moved(corner), task.streams && !output.is_staged());
@@ -237,6 +240,17 @@ impl<'a> Worker<'a> {
                 copy(simd, from, to, extent, streams);
             }
         }
+    }
+}
+
+/// Prefetches what follows a block of a source. A chain's blocks are too long to ask for at once, so it gets a cursor.
+#[inline(always)]
+fn look_past(task: &Task<'_>, block: *const u8, len: usize, bits: usize, cursors: &mut Cursors) {
+    let bytes = len * bits / 8;
+    if task.chains > 0 {
+        cursors.push(Lookahead::new(block.wrapping_add(bytes), bytes, 0, 1).paced(bits, 0));
+    } else {
+        prefetch(task.engine.simd, block.wrapping_add(task.engine.policy.prefetch_bytes), bytes);
     }
 }
 

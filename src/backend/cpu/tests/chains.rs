@@ -179,6 +179,19 @@ fn dequantising_by_tables_equals_the_interpreter() {
     }
 }
 
+/// That is how the scales lie for groups that run down the columns.
+#[test]
+fn a_scale_for_each_element_equals_the_interpreter() {
+    let rng = &mut Rng::with_seed(25);
+    let types = [F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz, F6E2M3, F6E3M2, F4E2M1];
+    for (from, to) in types.into_iter().flat_map(|narrow| [(BF16, narrow), (narrow, BF16)]).step_by(stride()) {
+        let values = (0..40 * 200).map(|_| pattern(rng, from)).collect();
+        let scales = (0..40 * 200).map(|_| random_scale(rng, 0)).collect();
+        let kernel = folded(&[from, F32], &[Mul], to, Mode::new());
+        check_rows(&engines_with_chains(), &kernel, &[values, scales], 200, Level::Element);
+    }
+}
+
 #[test]
 fn extremes_of_narrow_floats_equal_the_interpreter() {
     let rng = &mut Rng::with_seed(22);
