@@ -4,6 +4,7 @@ use crate::common::devices;
 use crate::{assert_refused, vector};
 use castiron::quant::{Group, Scheme};
 use castiron::{DType, Expr, Pass, Program, Tensor, eval_all};
+use std::slice::from_ref;
 
 #[test]
 fn an_expression_that_comes_again_has_its_own_scalars_layouts_and_checks() {
@@ -74,12 +75,12 @@ fn a_program_checks_its_operands_each_time() {
     let tensor = |value: f32| Tensor::from_vec(vec![value], [1]).unwrap().into_dyn();
     let (x, mut y, mut z) = (tensor(1.0), tensor(0.0), tensor(0.0));
     for _ in 0..2 {
-        program.run_into(&[x.clone()], &mut [y.view_mut().unwrap()]).unwrap();
+        program.run_into(from_ref(&x), &mut [y.view_mut().unwrap()]).unwrap();
         assert_eq!(y.to_bytes().unwrap(), 2f32.to_ne_bytes());
-        assert_eq!(program.run(&[y.clone()]).unwrap()[0].to_bytes().unwrap(), 3f32.to_ne_bytes());
-        assert_refused(program.run_into(&[x.clone()], &mut []), &["the outputs"]);
+        assert_eq!(program.run(from_ref(&y)).unwrap()[0].to_bytes().unwrap(), 3f32.to_ne_bytes());
+        assert_refused(program.run_into(from_ref(&x), &mut []), &["the outputs"]);
         let mut both = [y.view_mut().unwrap(), z.view_mut().unwrap()];
-        assert_refused(program.run_into(&[x.clone()], &mut both), &["the outputs"]);
+        assert_refused(program.run_into(from_ref(&x), &mut both), &["the outputs"]);
         assert_refused(program.run(&[x.clone(), x.clone()]), &["the inputs"]);
     }
 }
@@ -89,7 +90,7 @@ fn programs_that_differ_only_in_scalars_each_use_their_own() {
     let x = Tensor::from_vec(vec![1f32, 2.0], [2]).unwrap().into_dyn();
     for [factor, offset] in [[2f32, 5.0], [5.0, 2.0], [3.0, 3.0], [2.0, 5.0]] {
         let program = Program::new([(Expr::<f32>::input(0) * factor + offset).mean(0).into_dyn()]).unwrap();
-        let mean = program.run(std::slice::from_ref(&x)).unwrap().remove(0);
+        let mean = program.run(from_ref(&x)).unwrap().remove(0);
         assert_eq!(mean.to_bytes().unwrap(), (1.5 * factor + offset).to_ne_bytes());
     }
 }
