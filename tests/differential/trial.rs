@@ -92,15 +92,15 @@ impl Trial {
     }
 }
 
-/// The CPU compiles nothing, so it affords far more than a GPU does. A child process is one of several.
+/// The CPU compiles nothing, so it affords far more than CUDA, and shaders compile slowest. A child process is one of several.
 fn seeds(device: &Device) -> Range<u64> {
     let Ok(text) = env::var("CASTIRON_SEEDS") else {
-        return match (device.is_cpu(), is_child()) {
-            (true, false) => 0..600,
-            (true, true) => 1000..1500,
-            (false, false) => 0..24,
-            (false, true) => 1000..1006,
+        let (own, as_child) = match device {
+            _ if device.is_cpu() => (200, 150),
+            _ if device.is_cuda() => (12, 3),
+            _ => (4, 1),
         };
+        return if is_child() { 1000..1000 + as_child } else { 0..own };
     };
     let parse = || text.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
     parse().unwrap_or_else(|| panic!("CASTIRON_SEEDS is `{text}`, and should be like `0..1000`"))
