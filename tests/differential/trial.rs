@@ -98,7 +98,8 @@ fn seeds(device: &Device) -> Range<u64> {
         let (own, as_child) = match device {
             _ if device.is_cpu() => (200, 150),
             _ if device.is_cuda() => (12, 3),
-            _ => (4, 1),
+            // A tuning narrows their window, so they refuse some trials, and one at least must run.
+            _ => (4, 6),
         };
         return if is_child() { 1000..1000 + as_child } else { 0..own };
     };
